@@ -1,0 +1,72 @@
+"""Reading and writing torch's memory from numba, which has no half precision types.
+
+A dtype is passed to a kernel as an empty array, its tag. The two half precision formats travel
+as 16-bit integers, unsigned for bfloat16 and signed for float16, and are widened to float32.
+"""
+
+from typing import Any
+
+import numpy as np
+import torch
+from llvmlite import ir
+from numba import types
+from numba.extending import intrinsic
+
+TAGS = {
+    torch.float64: np.empty(0, np.float64),
+    torch.float32: np.empty(0, np.float32),
+    torch.bfloat16: np.empty(0, np.uint16),
+    torch.float16: np.empty(0, np.int16),
+}
+
+_SHORT, _WORD = ir.IntType(16), ir.IntType(32)
+
+
+@intrinsic
+def pointer(_: Any, addresses: Any, index: Any, offset: Any, tag: Any) -> Any:
+    """A pointer `offset` elements past `addresses[index]`, or None if `addresses` is None."""
+    if addresses is types.none:
+        return types.none(addresses, index, offset, tag), lambda c, *_: c.get_dummy_value()
+    result = types.CPointer(tag.dtype)
+
+    def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+        table = context.make_array(addresses)(context, builder, arguments[0]).data
+        address = builder.load(builder.gep(table, [arguments[1]]))
+        start = builder.inttoptr(address, context.get_value_type(result))
+        return builder.gep(start, [arguments[2]])
+
+    return result(addresses, types.intp, types.intp, tag), generate
+
+
+@intrinsic
+def widen(_: Any, stored: Any) -> Any:
+    """The number that a stored element stands for."""
+
+    def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+        (bits,) = arguments
+        if stored == types.uint16:
+            return builder.bitcast(
+                builder.shl(builder.zext(bits, _WORD), _WORD(16)), ir.FloatType()
+            )
+        if stored == types.int16:
+            return builder.fpext(builder.bitcast(bits, ir.HalfType()), ir.FloatType())
+        return bits
+
+    return (stored if isinstance(stored, types.Float) else types.float32)(stored), generate
+
+
+@intrinsic
+def narrow(_: Any, value: Any, destination: Any) -> Any:
+    """`value` as an element of what `destination` points to, rounded to nearest, ties to even."""
+
+    def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+        if destination.dtype == types.uint16:
+            bits = builder.bitcast(arguments[0], _WORD)
+            odd = builder.and_(builder.lshr(bits, _WORD(16)), _WORD(1))
+            rounded = builder.add(bits, builder.add(odd, _WORD(0x7FFF)))
+            return builder.trunc(builder.lshr(rounded, _WORD(16)), _SHORT)
+        if destination.dtype == types.int16:
+            return builder.bitcast(builder.fptrunc(arguments[0], ir.HalfType()), _SHORT)
+        return arguments[0]
+
+    return destination.dtype(value, destination), generate

@@ -1,0 +1,73 @@
+"""`torchmc.backends.noise` as a loop that vectorises: no branches and no calls into libm."""
+
+import math
+
+import numba
+import numpy as np
+from numpy import float32, int32, uint32, uint64
+from numpy.typing import NDArray
+
+from torchmc.backends.noise import KEY_INCREMENTS, LANES, MULTIPLIERS, ROUNDS, TILE, WORD
+
+_scalar = numba.njit(fastmath={"contract"}, error_model="numpy", forceinline=True)
+
+# Taylor coefficients, highest power first, enough for float32 on the ranges used below.
+_ATANH = tuple(float32(1 / k) for k in (9, 7, 5, 3, 1))
+_SINE = tuple(float32((-1) ** (k // 2) / math.factorial(k)) for k in (11, 9, 7, 5, 3, 1))
+_COSINE = tuple(float32((-1) ** (k // 2) / math.factorial(k)) for k in (12, 10, 8, 6, 4, 2, 0))
+_SQRT_HALF_BITS = float32(math.sqrt(0.5)).view(int32)
+
+
+@_scalar
+def philox(a: uint64, b: uint64, c: uint64, d: uint64, key: uint64) -> tuple[uint32, ...]:
+    """Words ride in the low half of 64-bit lanes, which is where vector multiplies read them."""
+    low, high = key, key >> uint64(32)
+    for _ in range(ROUNDS):
+        first = (a & uint64(WORD)) * uint64(MULTIPLIERS[0])
+        second = (c & uint64(WORD)) * uint64(MULTIPLIERS[1])
+        a, b = (second >> uint64(32)) ^ b ^ low, second
+        c, d = (first >> uint64(32)) ^ d ^ high, first
+        low, high = low + uint64(KEY_INCREMENTS[0]), high + uint64(KEY_INCREMENTS[1])
+    return uint32(a), uint32(b), uint32(c), uint32(d)
+
+
+@_scalar
+def _polynomial(x: float32, coefficients: tuple[float32, ...]) -> float32:
+    total = coefficients[0]
+    for coefficient in coefficients[1:]:
+        total = total * x + coefficient
+    return total
+
+
+@_scalar
+def _log(x: float32) -> float32:
+    """With x = m · 2^e and m within a factor √2 of 1, log m = 2 atanh((m − 1) / (m + 1))."""
+    bits = float32(x).view(int32)
+    exponent = int32(int32(bits - _SQRT_HALF_BITS) >> 23)
+    mantissa = int32(bits - (exponent << 23)).view(float32)
+    ratio = (mantissa - float32(1)) / (mantissa + float32(1))
+    atanh = ratio * _polynomial(ratio * ratio, _ATANH)
+    return float32(exponent) * float32(math.log(2)) + float32(2) * atanh
+
+
+@_scalar
+def box_muller(radial: uint32, angular: uint32) -> tuple[float32, float32]:
+    """The angle is doubled from one within π/2 of zero, where short series suffice."""
+    radius = np.sqrt(float32(-2) * _log((float32(radial) + float32(0.5)) * float32(2.0**-32)))
+    half = float32(int32(angular)) * float32(math.pi * 2.0**-32)
+    sine, cosine = half * _polynomial(half * half, _SINE), _polynomial(half * half, _COSINE)
+    twice = float32(2) * radius * sine
+    return radius - twice * sine, twice * cosine
+
+
+@numba.njit(cache=True, error_model="numpy")
+def fill(out: NDArray[float32], start: int, size: int, key: uint64, step: int, stream: int) -> None:
+    """Write whole tiles to `out`, enough for `size` elements from `start`, a multiple of TILE."""
+    low, high = uint64(step & WORD), uint64(step >> 32)
+    for tile in range((size + TILE - 1) // TILE):
+        rows = out[tile * TILE :]
+        first = start // 4 + tile * LANES
+        for lane in range(LANES):
+            a, b, c, d = philox(uint64(first + lane), uint64(stream), low, high, key)
+            rows[lane], rows[lane + LANES] = box_muller(a, b)
+            rows[lane + 2 * LANES], rows[lane + 3 * LANES] = box_muller(c, d)

@@ -1,0 +1,140 @@
+"""The two passes. A program takes one row of `chunks`: (tensor, start, stop, stream)."""
+
+import math
+
+import triton
+import triton.language as tl
+
+from torchmc.backends import bundle, noise
+
+CHUNK_SIZE = 8 * noise.TILE
+
+_CHUNK = tl.constexpr(CHUNK_SIZE)
+_LANES = tl.constexpr(noise.LANES)
+_STREAM_LIMIT = tl.constexpr(bundle.STREAM_LIMIT)
+_RADIANS = tl.constexpr(math.pi * 2.0**-31)
+
+
+@triton.jit
+def _chunk(chunks: tl.tensor) -> tl.tuple:
+    row = chunks + 4 * tl.program_id(0)
+    return tl.load(row), tl.load(row + 1), tl.load(row + 2), tl.load(row + 3)
+
+
+@triton.jit
+def _pointer(addresses: tl.tensor, tensor: tl.tensor, dtype: tl.constexpr) -> tl.tensor:
+    return tl.load(addresses + tensor).to(tl.pointer_type(dtype))
+
+
+@triton.jit
+def _gradient(
+    gradients: tl.tensor, tensor: tl.tensor, at: tl.tensor, inside: tl.tensor, dtype: tl.constexpr
+) -> tl.tensor:
+    present = tl.load(gradients + tensor) != 0
+    return tl.load(_pointer(gradients, tensor, dtype) + at, inside & present, other=0.0)
+
+
+@triton.jit
+def _box_muller(radial: tl.tensor, angular: tl.tensor) -> tl.tensor:
+    radius = tl.sqrt(-2.0 * tl.log((radial.to(tl.float32) + 0.5) * 2.0**-32))
+    angle = angular.to(tl.int32, bitcast=True).to(tl.float32) * _RADIANS
+    return tl.join(radius * tl.cos(angle), radius * tl.sin(angle))
+
+
+@triton.jit
+def _normals(start: tl.tensor, key: tl.tensor, step: tl.tensor, stream: tl.tensor) -> tl.tensor:
+    """A chunk of `torchmc.backends.noise`."""
+    index = (start // 4 + tl.arange(0, _CHUNK // 4)).to(tl.uint32)
+    zero = tl.zeros_like(index)
+    low, high = zero + step.to(tl.uint32), zero + (step >> 32).to(tl.uint32)
+    a, b, c, d = tl.philox(key, index, zero + stream.to(tl.uint32), low, high)
+    values = tl.join(_box_muller(a, b), _box_muller(c, d))
+    # From [tile, lane, cosine or sine, pair] to memory order.
+    values = tl.reshape(values, (_CHUNK // 4 // _LANES, _LANES, 2, 2))
+    return tl.reshape(tl.permute(values, (0, 3, 2, 1)), (_CHUNK,))
+
+
+@triton.jit(do_not_specialize=["step"])
+def check(
+    step: tl.int64,
+    fault: tl.tensor,
+    chunks: tl.tensor,
+    gradients: tl.tensor,
+    gradient_dtype: tl.constexpr,
+) -> None:
+    """Raise `fault` if the chunk's gradient is not finite."""
+    tensor, start, stop, stream = _chunk(chunks)
+    at = start + tl.arange(0, _CHUNK)
+    gradient = _gradient(gradients, tensor, at, at < stop, gradient_dtype).to(tl.float64)
+    if tl.min((tl.abs(gradient) < float("inf")).to(tl.int32)) == 0:
+        tl.atomic_max(fault, step.to(tl.int64) * _STREAM_LIMIT + stream)
+
+
+@triton.jit(do_not_specialize=["step", "key"])
+def update(
+    step: tl.int64,
+    key: tl.uint64,
+    kick: tl.float64,
+    log_keep: tl.float64,
+    noise: tl.float64,
+    drift_before: tl.float64,
+    drift_after: tl.float64,
+    gain: tl.float64,
+    decay: tl.float64,
+    mean: tl.float64,
+    fault: tl.tensor,
+    chunks: tl.tensor,
+    sums: tl.tensor,
+    friction: tl.tensor,
+    gradients: tl.tensor,
+    weights: tl.tensor,
+    master: tl.tensor,
+    velocity: tl.tensor,
+    scale: tl.tensor,
+    center: tl.tensor,
+    precision: tl.tensor,
+    gradient_dtype: tl.constexpr,
+    weight_dtype: tl.constexpr,
+) -> None:
+    """Apply the primitive, unless this step has a fault. `sums` is [work or kinetic, chunk]."""
+    if tl.load(fault) >= step.to(tl.int64) * _STREAM_LIMIT:
+        return
+    real: tl.constexpr = sums.dtype.element_ty
+    tensor, start, stop, stream = _chunk(chunks)
+    at = start + tl.arange(0, _CHUNK)
+    inside = at < stop
+
+    position = tl.load(_pointer(weights, tensor, weight_dtype) + at, inside).to(real)
+    if master is not None:
+        exact = tl.load(_pointer(master, tensor, real) + at, inside)
+        position = tl.where(exact.to(weight_dtype).to(real) == position, exact, position)
+    pull = position
+    if center is not None:
+        pull -= tl.load(_pointer(center, tensor, real) + at, inside)
+    pull = (pull - tl.full((), mean, real)) * tl.full((), decay, real)
+    if precision is not None:
+        pull *= tl.load(_pointer(precision, tensor, real) + at, inside)
+    force = _gradient(gradients, tensor, at, inside, gradient_dtype).to(real) + pull
+    before = tl.zeros_like(position)
+    if velocity is not None:
+        before = tl.load(_pointer(velocity, tensor, real) + at, inside, other=0.0)
+    scaling = tl.full((), 1.0, real)
+    if scale is not None:
+        scaling = tl.load(_pointer(scale, tensor, real) + at, inside)
+
+    impulse = tl.where(inside, tl.full((), kick, real) * scaling * force, 0.0)
+    kicked = before - impulse
+    keep = tl.exp(tl.full((), log_keep, real) * tl.load(friction + tensor))
+    normals = _normals(start, key, step.to(tl.int64), stream).to(real)
+    after = keep * kicked + tl.full((), noise, real) * normals
+    shift = tl.full((), drift_before, real) * kicked + tl.full((), drift_after, real) * after
+    position += scaling * shift
+
+    tl.store(_pointer(weights, tensor, weight_dtype) + at, position.to(weight_dtype), inside)
+    if master is not None:
+        tl.store(_pointer(master, tensor, real) + at, position, inside)
+    if velocity is not None:
+        tl.store(_pointer(velocity, tensor, real) + at, after, inside)
+    work = sums + tl.program_id(0)
+    tl.store(work, tl.load(work) - tl.full((), gain, real) * tl.sum(impulse * (kicked + before)))
+    tl.store(work + tl.num_programs(0), tl.sum(kicked * kicked + before * before) / 2)

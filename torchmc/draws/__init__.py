@@ -1,0 +1,1 @@
+"""`Draws`, and the predictions made from them."""

@@ -1,0 +1,198 @@
+"""The posterior predictive: a mixture, over the draws, of the likelihood at each one's output."""
+
+from collections.abc import Callable, Iterator
+from functools import partial
+from itertools import chain
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from torchmc import arguments, diagnostics
+from torchmc.draws.averages import log_mean_exp, moments
+from torchmc.draws.ensemble import Ensemble, Outputs
+from torchmc.likelihoods import Bernoulli, Categorical, Gaussian, Likelihood, log_prob_by
+from torchmc.targets.inputs import batches
+from torchmc.tensors import as_tensor
+
+LogProb = Callable[[Tensor, Tensor], Tensor]
+Transform = Callable[[Any], Any] | None
+
+_QUANTILE_PASSES, _QUANTILE_POINTS = 3, 17
+
+
+class Uncertainty(NamedTuple):
+    """For each prediction, the part due to noise in the data, and that due to unknown weights."""
+
+    data: Tensor
+    model: Tensor
+
+    @property
+    def total(self) -> Tensor:
+        return self.data + self.model
+
+
+class Predictive:
+    """Under any likelihood. It keeps the inputs, and runs the draws again for each question."""
+
+    def __init__(self, ensemble: Ensemble, x: Any, log_prob: LogProb, transform: Transform) -> None:
+        self._ensemble, self._x = ensemble, list(x) if isinstance(x, Iterator) else x
+        self._log_prob, self._transform = log_prob, transform
+
+    def log_prob(self, y: Any) -> Tensor:
+        """The log predictive density of each example's target."""
+
+        def mixture(outputs: Outputs, targets: Tensor) -> Tensor:
+            return log_mean_exp((self._log_prob(out, targets), weight) for out, weight in outputs)
+
+        return self._against(torch.atleast_1d(as_tensor(y)), mixture)
+
+    def log_likelihood(self, y: Any) -> float:
+        """The test log-likelihood: the mean of `log_prob`."""
+        return self.log_prob(y).mean().item()
+
+    def _against(self, rows: Tensor, reducer: Callable[[Outputs, Tensor], Tensor]) -> Tensor:
+        """Reduce each batch's outputs together with its share of `rows`."""
+        done = 0
+
+        def with_rows(outputs: Outputs) -> list[Tensor]:
+            nonlocal done
+            first = next(outputs)
+            start, done = done, done + len(first[0])
+            if done > len(rows):
+                raise ValueError(f"x has more rows than the {len(rows)} targets")
+            return [reducer(chain([first], outputs), rows[start:done].to(first[0].device))]
+
+        (result,) = self._ensemble.reduce(batches(self._x), with_rows, self._transform)
+        if done < len(rows):
+            raise ValueError(f"x has {done} rows, but there are {len(rows)} targets")
+        return result
+
+
+class GaussianPredictive(Predictive):
+    """`mean`, `var` and `std` include the observation noise; `uncertainty` splits `var`."""
+
+    def __init__(
+        self, ensemble: Ensemble, x: Any, likelihood: Gaussian, transform: Transform
+    ) -> None:
+        super().__init__(ensemble, x, likelihood.log_prob, transform)
+        self._noise = likelihood.std
+        self.mean, spread = ensemble.reduce(batches(self._x), moments, transform)
+        self.uncertainty = Uncertainty(torch.full_like(spread, self._noise**2), spread)
+        self.var = self.uncertainty.total
+        self.std = self.var.sqrt()
+
+    def interval(self, level: float = 0.9) -> tuple[Tensor, Tensor]:
+        """The central interval of the mixture itself, which need not be Gaussian or symmetric."""
+        tail = (1 - arguments.real("level", level, above=0, below=1)) / 2
+        # Each pass over the draws narrows a bracket, which starts at Cantelli's bound. The upper
+        # end is found as the lower end of the mirror image, where small tails keep their digits.
+        sign = self.mean.new_tensor([1.0, -1.0]).unsqueeze(-1)
+        mean, std = self.mean[..., None, None] * sign, self.std[..., None, None]
+        low, high = mean - std / tail**0.5, mean + std
+        fractions = torch.linspace(0, 1, _QUANTILE_POINTS).to(mean)
+
+        def mass_below(outputs: Outputs, points: Tensor) -> Tensor:
+            total = torch.zeros_like(points)
+            for output, weight in outputs:
+                scores = (points - output[..., None, None] * sign) / self._noise
+                total.add_(torch.special.log_ndtr(scores).exp_(), alpha=weight)
+            return total
+
+        for _ in range(_QUANTILE_PASSES):
+            points = low.lerp(high, fractions)
+            mass = self._against(points, mass_below)
+            right = (mass < tail).sum(-1, keepdim=True).clamp(1, _QUANTILE_POINTS - 1)
+            low, high = points.gather(-1, right - 1), points.gather(-1, right)
+        below, above = mass.gather(-1, right - 1), mass.gather(-1, right)
+        share = ((tail - below) / (above - below)).nan_to_num(0.5).clamp(0, 1)
+        lower, upper = (low.lerp(high, share) * sign).squeeze(-1).unbind(-1)
+        return lower, upper
+
+
+class ClassPredictive(Predictive):
+    """`probs` is [..., classes], and `uncertainty` splits its entropy, in nats.
+
+    The data's part is the mean entropy of a draw. The model's is the rest: the mutual information
+    between the label and the weights.
+    """
+
+    def __init__(
+        self, ensemble: Ensemble, x: Any, likelihood: Categorical | Bernoulli, transform: Transform
+    ) -> None:
+        super().__init__(ensemble, x, likelihood.log_prob, transform)
+
+        def mix(outputs: Outputs) -> tuple[Tensor, Tensor]:
+            entropy: Any = 0.0
+
+            def log_probs() -> Outputs:
+                nonlocal entropy
+                for output, weight in outputs:
+                    values = likelihood.log_probs(output)
+                    entropy = entropy + weight * _entropy(values)
+                    yield values, weight
+
+            return log_mean_exp(log_probs()), entropy
+
+        mixed, data = ensemble.reduce(batches(self._x), mix, transform)
+        self._log_probs = mixed.log_softmax(-1)
+        self._table = self._log_probs.exp()
+        self.uncertainty = Uncertainty(data, (_entropy(self._log_probs) - data).clamp(min=0))
+
+    @property
+    def probs(self) -> Tensor:
+        return self._table
+
+    def log_prob(self, y: Any) -> Tensor:
+        return Categorical().log_prob(self._log_probs, y)
+
+    def accuracy(self, y: Any) -> float:
+        return diagnostics.accuracy(self._table, y).item()
+
+    def brier_score(self, y: Any) -> float:
+        return diagnostics.brier_score(self._table, y).item()
+
+    def calibration_error(self, y: Any, bins: int = 15) -> float:
+        return diagnostics.calibration_error(self._table, y, bins).item()
+
+    def reliability(self, y: Any, bins: int = 15) -> diagnostics.Reliability:
+        return diagnostics.reliability(self._table, y, bins)
+
+
+class BinaryPredictive(ClassPredictive):
+    """`probs` is the probability of a 1, shaped as the outputs. Each output is scored alone."""
+
+    @property
+    def probs(self) -> Tensor:
+        return self._table[..., 1]
+
+    def log_prob(self, y: Any) -> Tensor:
+        # The outputs of a row are independent under each draw, but not under the mixture.
+        return Predictive.log_prob(self, y)
+
+    def brier_score(self, y: Any) -> float:
+        """The mean of (probs − y)², as is usual for two classes."""
+        return super().brier_score(y) / 2
+
+
+def predictive(ensemble: Ensemble, x: Any, likelihood: Any, transform: Transform) -> Predictive:
+    """The predictive that suits the likelihood."""
+    if isinstance(likelihood, Categorical):
+        return ClassPredictive(ensemble, x, likelihood, transform)
+    if isinstance(likelihood, Bernoulli):
+        return BinaryPredictive(ensemble, x, likelihood, transform)
+    if isinstance(likelihood, Gaussian):
+        return GaussianPredictive(ensemble, x, likelihood, transform)
+    if isinstance(likelihood, Likelihood):
+        return Predictive(ensemble, x, likelihood.log_prob, transform)
+    if callable(likelihood) and not isinstance(likelihood, type):
+        return Predictive(ensemble, x, partial(log_prob_by, likelihood), transform)
+    raise (ValueError if likelihood is None else TypeError)(
+        "predictive needs the likelihood that the loss stood for: Categorical(), Bernoulli() or "
+        "Gaussian(std) from torchmc.likelihoods, or a function from (output, target) to "
+        f"log-likelihoods. Got {likelihood!r}."
+    )
+
+
+def _entropy(log_probs: Tensor) -> Tensor:
+    return torch.special.entr(log_probs.exp()).sum(-1)

@@ -1,0 +1,1 @@
+"""Samplers as `torch.optim` optimizers, their schedules, and `record`."""

@@ -1,0 +1,130 @@
+"""The parameters of one group that share a device and a dtype, bound to a back end."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.distributions import Distribution, Normal
+
+from torchmc.backends import backend_for
+from torchmc.backends.bundle import Bundle, Coefficients, Operands, dense_strides
+from torchmc.optim.groups import Group
+from torchmc.targets import priors
+from torchmc.tensors import working_dtype
+
+
+class Block:
+    """Holds the parameters' state, and turns the group's prior into a force.
+
+    A Gaussian prior becomes operands of the fused update. Any other is differentiated by
+    autograd and added to a copy of the gradients.
+    """
+
+    bundle: Bundle
+
+    def __init__(
+        self,
+        group: Group,
+        params: Sequence[Tensor],
+        streams: Sequence[int],
+        states: Sequence[dict[str, Tensor]],
+    ) -> None:
+        self.group, self.params, self.streams, self.states = group, params, streams, states
+        self.weights = [param.detach() for param in params]
+        self.device, self.dtype = params[0].device, working_dtype(params[0].dtype)
+        self.sizes = torch.tensor([p.numel() for p in params], dtype=self.dtype, device=self.device)
+        self._master = self._copies("master") if self.dtype != params[0].dtype else None
+        self._anchor = self._copies("anchor") if group["anchored"] else None
+        self._center, self._precision = self._anchor, None
+        self._decay, self._mean = group["weight_decay"], 0.0
+        self._prior: Distribution | None = None
+        if type(group["prior"]) is Normal:
+            self._fold(group["prior"])
+        elif isinstance(group["prior"], Distribution):
+            self._prior = priors.map_tensors(group["prior"], lambda _, t: t.to(self.device))
+
+    @property
+    def positions(self) -> Sequence[Tensor]:
+        """The weights in full precision."""
+        return self._master or self.weights
+
+    def buffers(self, name: str, create: Callable[[], Sequence[Tensor]]) -> list[Tensor]:
+        """The state called `name`, one tensor a parameter; `create` supplies any that is new."""
+        fresh = create() if any(name not in state for state in self.states) else self.weights
+        for state, weight, default in zip(self.states, self.weights, fresh, strict=True):
+            state[name] = self._laid_out(state.get(name, default), weight)
+        return [state[name] for state in self.states]
+
+    def filled(self, value: float) -> list[Tensor]:
+        return [torch.full_like(weight, value, dtype=self.dtype) for weight in self.weights]
+
+    def bind(self, fault: Tensor, **operands: Any) -> None:
+        """Make the bundle, with the sampler's own operands."""
+        first = self.params[0]
+        exact = self._prior is not None or first.grad_dtype != first.dtype
+        self.bundle = backend_for(self.weights[0])(
+            Operands(
+                self.weights,
+                self.streams,
+                gradient_dtype=self.dtype if exact else first.dtype,
+                master=self._master,
+                center=self._center,
+                precision=self._precision,
+                **operands,
+            ),
+            self.group["seed"],
+            fault,
+        )
+
+    def gradients(self) -> list[Tensor | None]:
+        """The loss's gradients, plus that of a prior which the fused update cannot apply."""
+        gradients = [param.grad for param in self.params]
+        if self._prior is None:
+            return gradients
+        points = self.positions
+        if self._anchor:
+            points = [point - anchor for point, anchor in zip(points, self._anchor, strict=True)]
+        pulls = [score / -self.group["num_data"] for score in priors.scores(self._prior, points)]
+        pairs = zip(pulls, gradients, strict=True)
+        return [
+            pull if gradient is None else pull.add_(gradient.detach()) for pull, gradient in pairs
+        ]
+
+    def forces(self) -> list[Tensor]:
+        """∇U/N in full, as new tensors."""
+        forces = []
+        for index, gradient in enumerate(self.gradients()):
+            force = self.positions[index] - self._mean
+            if self._center:
+                force -= self._center[index]
+            force *= self._decay * self._precision[index] if self._precision else self._decay
+            forces.append(force if gradient is None else force.add_(gradient.detach()))
+        return forces
+
+    def update(self, rule: Coefficients, step: int) -> None:
+        self.bundle.update(Coefficients(*rule[:-2], self._decay, self._mean), step)
+
+    def _fold(self, prior: Normal) -> None:
+        loc, scale = priors.compact(prior.loc), priors.compact(prior.scale)
+        self._decay = 1 / self.group["num_data"]
+        if scale.numel() == 1:
+            self._decay /= scale.item() ** 2
+        else:
+            self._precision = [self._laid_out(scale**-2, weight) for weight in self.weights]
+        if loc.numel() == 1:
+            self._mean = loc.item()
+        else:
+            self._center = [self._laid_out(loc, weight) for weight in self.weights]
+            if self._anchor:
+                self._center = [c + a for c, a in zip(self._center, self._anchor, strict=True)]
+
+    def _copies(self, name: str) -> list[Tensor]:
+        return self.buffers(name, lambda: [w.to(self.dtype, copy=True) for w in self.weights])
+
+    def _laid_out(self, tensor: Tensor, weight: Tensor) -> Tensor:
+        """`tensor` in the form that back ends need beside `weight`: itself, if it has it."""
+        form = weight.shape, dense_strides(weight), self.dtype, self.device
+        if (tensor.shape, tensor.stride(), tensor.dtype, tensor.device) == form:
+            return tensor
+        return torch.empty_like(weight, dtype=self.dtype).copy_(tensor)

@@ -1,0 +1,80 @@
+"""Stochastic gradient Hamiltonian Monte Carlo, plain and with a thermostat."""
+
+import math
+from collections.abc import Sequence
+from typing import Unpack
+
+import torch
+from torch import Tensor, nn
+from torch.optim.optimizer import ParamsT
+
+from torchmc import arguments
+from torchmc.backends import normal_like
+from torchmc.backends.bundle import Coefficients
+from torchmc.dynamics import langevin, thermostat
+from torchmc.optim.block import Block
+from torchmc.optim.groups import Group
+from torchmc.optim.minibatch import MinibatchSampler, Options
+
+
+class SGHMC(MinibatchSampler):
+    """Stochastic gradient Hamiltonian Monte Carlo (Chen et al. 2014), in the BAOA splitting.
+
+    `torchmc.dynamics.langevin.underdamped` states the update. `momentum` is the share of the
+    velocity that survives a step; at temperature 0 this is `torch.optim.SGD` with that momentum.
+    The other arguments are those of `MinibatchSampler`.
+    """
+
+    def __init__(
+        self,
+        params: ParamsT | nn.Module,
+        lr: float,
+        momentum: float = 0.9,
+        *,
+        num_data: int,
+        **options: Unpack[Options],
+    ) -> None:
+        self._extra_defaults = {"momentum": momentum}
+        super().__init__(params, lr, num_data=num_data, **options)
+
+    def _rule(self, group: Group, lr: float, tau: float) -> Coefficients:
+        return langevin.underdamped(lr, tau, group["momentum"])
+
+    def _check_group(self, group: Group) -> None:
+        group["momentum"] = arguments.real("momentum", group["momentum"], at_least=0, below=1)
+
+    def _bind(self, block: Block, fault: Tensor) -> None:
+        def thermal() -> list[Tensor]:
+            # Steps count from 1, so step 0 of each stream is free for this.
+            std = math.sqrt(block.group["temperature"] / block.group["num_data"])
+            return normal_like(block.positions, block.streams, block.group["seed"], 0, std)
+
+        block.bind(fault, velocity=block.buffers("velocity", thermal))
+
+
+class SGNHT(SGHMC):
+    """SGHMC with a Nosé-Hoover thermostat on each tensor (Ding et al. 2014).
+
+    A thermostat raises its tensor's friction, up to tenfold, until the kinetic energy matches the
+    temperature. That removes minibatch heat on average over the tensor, leaving the noisiest
+    directions warm and the others cool. So it still warns once the heat to remove doubles the
+    temperature. The arguments are those of `SGHMC`.
+    """
+
+    _tolerance = 1.0
+
+    def _check_group(self, group: Group) -> None:
+        group["momentum"] = arguments.real("momentum", group["momentum"], above=0, below=1)
+
+    def _bind(self, block: Block, fault: Tensor) -> None:
+        super()._bind(block, fault)
+        for state, friction in zip(block.states, block.bundle.friction, strict=True):
+            state["friction"] = friction.copy_(state.get("friction", friction))
+
+    def _after_update(self, blocks: Sequence[Block], step: int) -> None:
+        for block in blocks if step % thermostat.INTERVAL == 0 else ():
+            bundle, group = block.bundle, block.group
+            if tau := group["temperature"] / group["num_data"]:
+                heat = bundle.kinetic().div_(block.sizes).div_(tau)
+                adjusted = thermostat.adjusted_friction(bundle.friction, heat, group["momentum"])
+                torch.where(bundle.passed(step), adjusted, bundle.friction, out=bundle.friction)

@@ -1,0 +1,81 @@
+"""Stochastic gradient Langevin dynamics, plain and preconditioned."""
+
+import itertools
+import math
+from collections.abc import Sequence
+from typing import Unpack
+
+import torch
+from torch import Tensor, nn
+from torch.optim.optimizer import ParamsT
+
+from torchmc import arguments
+from torchmc.backends.bundle import Coefficients
+from torchmc.dynamics import langevin, preconditioner
+from torchmc.optim.block import Block
+from torchmc.optim.groups import Group
+from torchmc.optim.minibatch import MinibatchSampler, Options
+
+
+class SGLD(MinibatchSampler):
+    """Stochastic gradient Langevin dynamics (Welling and Teh 2011).
+
+        θ ← θ − lr·∇U/N + sqrt(2·lr·temperature/N)·ξ
+
+    N is `num_data`, and the paper's ε is 2·lr/N. At temperature 0 this is `torch.optim.SGD`.
+    The arguments are those of `MinibatchSampler`.
+    """
+
+    def _rule(self, group: Group, lr: float, tau: float) -> Coefficients:
+        return langevin.overdamped(lr, tau)
+
+
+class PSGLD(SGLD):
+    """SGLD with a diagonal RMSprop preconditioner G (Li et al. 2016).
+
+        θ ← θ − lr·G·∇U/N + sqrt(2·lr·G·temperature/N)·ξ
+
+    G is 1 for a weight whose gradients have the average size in its group, and at most 100. It
+    is learnt in the first `warmup` steps and then frozen, since a moving G biases the draws.
+    The other arguments are those of `MinibatchSampler`.
+    """
+
+    def __init__(
+        self,
+        params: ParamsT | nn.Module,
+        lr: float,
+        *,
+        num_data: int,
+        warmup: int = 500,
+        **options: Unpack[Options],
+    ) -> None:
+        self._extra_defaults = {"warmup": arguments.whole("warmup", warmup, at_least=1)}
+        super().__init__(params, lr, num_data=num_data, **options)
+
+    def _bind(self, block: Block, fault: Tensor) -> None:
+        block.bind(fault, scale=block.buffers("scale", lambda: block.filled(1.0)))
+        if self.steps < self.warmup:
+            block.buffers("square", lambda: block.filled(0.0))
+
+    def _before_update(self, blocks: Sequence[Block], step: int) -> None:
+        left = self.warmup - step
+        if left < 0 or left % math.ceil(self.warmup / preconditioner.UPDATES):
+            return
+        for _, siblings in itertools.groupby(blocks, lambda block: id(block.group)):
+            self._adapt(list(siblings), step)
+        for block in blocks if left == 0 else ():
+            for state in block.states:
+                del state["square"]
+
+    def _adapt(self, blocks: Sequence[Block], step: int) -> None:
+        """Update one group's preconditioner, unless the device has skipped this step."""
+        states = []
+        for block in blocks:
+            passed = block.bundle.passed(step)
+            for state, force in zip(block.states, block.forces(), strict=True):
+                square = preconditioner.averaged_square(state["square"], force)
+                torch.where(passed, square, state["square"], out=state["square"])
+                states.append((state, passed))
+        scales = preconditioner.scales([state["square"] for state, _ in states], step / self.warmup)
+        for (state, passed), scale in zip(states, scales, strict=True):
+            torch.where(passed, scale, state["scale"], out=state["scale"])

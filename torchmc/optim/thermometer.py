@@ -1,0 +1,138 @@
+"""Measures how much minibatch noise heats a chain, and decides when that deserves a warning.
+
+The fused update reports each tensor's work (see `torchmc.dynamics.langevin`). Its average over a
+window of steps is the tensor's excess: temperature over the one asked for, less one. Gradients
+are large during burn-in too, so a hot window counts only if the weights were not travelling, and,
+until draws are being kept, only if the noise has stopped falling.
+"""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+
+from torchmc.backends.bundle import Coefficients
+from torchmc.dynamics.langevin import diffusion
+from torchmc.optim.block import Block
+
+_SHORTEST, _LONGEST = 50, 3200
+"""Windows double between these lengths: short for a quick warning, long for small tensors."""
+_MARGIN = 8.0
+"""Over the root of the independent samples in a window, about four standard errors of an excess."""
+_STILL_FALLING = 0.8
+_TRAVELLING = 2.0
+"""Squared distance moved, over what diffusion at the measured temperature explains."""
+_PROBE_SIZE = 256
+_AIM = 0.1
+"""The excess that a suggested `lr` would leave."""
+
+
+class Overheating(NamedTuple):
+    param: Tensor
+    heating: float
+    lr: float
+    better_lr: float
+
+
+@dataclass
+class _Window:
+    """Sums over steps at a temperature above zero."""
+
+    work: NDArray[np.float64]
+    start: list[Tensor] | None
+    steps: int = 0
+    lr: float = 0.0
+    diffusion: float = 0.0
+    independent: float = 0.0
+
+
+class Thermometer:
+    """For one block. `count` is called at every step; `read` waits for the device."""
+
+    def __init__(self, block: Block, tolerance: float) -> None:
+        self.block = block
+        self.excess: NDArray[np.float64] | None = None
+        self._tolerance = tolerance
+        self._sizes = np.array([weight.numel() for weight in block.weights], dtype=float)
+        self._window = _Window(np.zeros_like(self._sizes), None)
+        self._length = _SHORTEST
+        self._lr = self._warned_lr = 0.0
+        self._recording = False
+
+    def count(self, rule: Coefficients, lr: float) -> None:
+        window = self._window
+        if rule.gain and lr:
+            window.steps += 1
+            window.lr += lr
+            window.diffusion += diffusion(rule)
+            window.independent += 1 - rule.keep**2
+        else:
+            window.start = None  # The weights may now move for reasons other than diffusion.
+
+    def follow(self, block: Block) -> None:
+        """Go on measuring the same parameters in a block made anew, say for another prior."""
+        self._collect()
+        self.block, self._window.start = block, None
+
+    def expect_equilibrium(self) -> None:
+        """Draws are being kept: from here on, heat that is falling is heat all the same."""
+        if not self._recording:
+            self._recording, self._length = True, _SHORTEST
+
+    def read(self) -> Overheating | None:
+        """Take in the work since the last call. Returns the hottest tensor, if a warning is due."""
+        self._collect()
+        window = self._window
+        if window.steps < _SHORTEST:
+            return None
+        excess = window.work / (window.steps * self._sizes)
+        hot = excess > self._tolerance + _MARGIN / np.sqrt(window.independent * self._sizes)
+        was_hot = np.zeros_like(hot) if self.excess is None else self.excess > self._tolerance
+        turned_hot = hot.any() and not (hot & was_hot).any()
+        if window.steps < self._length and not turned_hot:
+            return None
+
+        lr = window.lr / window.steps
+        guilty = hot & was_hot
+        if self.excess is not None and not self._recording:
+            guilty &= excess * self._lr > _STILL_FALLING * self.excess * lr
+        probe = self._probe() if (excess > self._tolerance).any() else None
+        due = guilty.any() and not self._travelled(probe, excess)
+        self.excess, self._lr = excess, lr
+        self._length = _SHORTEST if turned_hot else min(2 * self._length, _LONGEST)
+        self._window = _Window(np.zeros_like(excess), probe)
+        if not due or self._warned_lr / 2 < lr < self._warned_lr * 2:
+            return None
+        self._warned_lr = lr
+        index = int(np.argmax(excess * guilty))
+        # Beyond a thousandfold, the heat is mostly its own cause, and says little about lr.
+        factor = max(_AIM / excess[index], 1e-4)
+        return Overheating(self.block.params[index], 1 + excess[index], lr, lr * factor)
+
+    def _collect(self) -> None:
+        work = self.block.bundle.take_work().tolist()
+        self._window.work += np.nan_to_num(work, nan=1e38, posinf=1e38)
+
+    def _probe(self) -> list[Tensor]:
+        return [_thinned(position) for position in self.block.positions]
+
+    def _travelled(self, probe: Sequence[Tensor] | None, excess: NDArray[np.float64]) -> bool:
+        if probe is None or self._window.start is None:
+            return False
+        moves = [now - then for now, then in zip(probe, self._window.start, strict=True)]
+        if scales := self.block.bundle.operands.scale:
+            moves = [move / _thinned(scale) for move, scale in zip(moves, scales, strict=True)]
+        squares = np.array(torch.stack([move.square().mean() for move in moves]).tolist())
+        explained = self._window.diffusion * (1 + excess.clip(min=0))
+        return bool(np.mean(squares / explained) > _TRAVELLING)
+
+
+def _thinned(tensor: Tensor) -> Tensor:
+    """A few evenly spaced elements, without a copy of the whole."""
+    size = tensor.numel()
+    stride = size // _PROBE_SIZE | 1
+    return tensor.take(torch.arange(0, size, stride, device=tensor.device))

@@ -1,0 +1,56 @@
+"""Arrays, labels and targets as users have them, turned into the tensors that the code expects."""
+
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+
+def as_tensor(values: Any) -> Tensor:
+    """A tensor as it is; anything else copied, so that reversed or read-only arrays serve too."""
+    if isinstance(values, Tensor):
+        return values
+    array = np.asarray(values)
+    if array.dtype.kind not in "biuf":
+        raise TypeError(f"expected numbers, got {type(values).__name__} of dtype {array.dtype}")
+    return torch.from_numpy(array.astype(array.dtype.newbyteorder("="), order="C"))
+
+
+def shaped(target: Any, shape: torch.Size, device: torch.device) -> Tensor:
+    """Targets in the given shape, from which they may differ only by dimensions of length one.
+
+    Broadcasting would compare each of N targets with each of N outputs.
+    """
+    target = as_tensor(target).to(device)
+    if target.shape == shape:
+        return target
+    if [n for n in target.shape if n != 1] != [n for n in shape if n != 1]:
+        raise ValueError(
+            f"the outputs need targets of shape {list(shape)}, got {list(target.shape)}"
+        )
+    return target.reshape(shape)
+
+
+def class_labels(target: Any, scores: Tensor) -> Tensor:
+    """int64 labels for scores shaped [..., classes]."""
+    given = shaped(target, scores.shape[:-1], scores.device)
+    labels = given.long()
+    wrong = (labels < 0) | (labels >= scores.shape[-1])
+    if given.is_floating_point():
+        wrong |= labels != given
+    if wrong.any():
+        raise ValueError(
+            f"labels must be whole numbers from 0 to {scores.shape[-1] - 1}, "
+            f"got {given[wrong][0].item()}"
+        )
+    return labels
+
+
+def working_dtype(dtype: torch.dtype) -> torch.dtype:
+    """The dtype for arithmetic and state: never less than float32."""
+    return torch.promote_types(dtype, torch.float32)
+
+
+def widened(values: Tensor) -> Tensor:
+    return values.to(working_dtype(values.dtype))
