@@ -1,4 +1,4 @@
-"""The two passes, over a range of chunks. Both release the GIL.
+"""The two passes, each shared among threads by chunks. Both release the GIL.
 
 numba compiles a version for each combination of dtypes and absent operands, without the dead
 branches. A row of `chunks` is (tensor, start, stop, stream).
@@ -9,6 +9,7 @@ from typing import Any
 import numba
 import numpy as np
 
+from torchmc.backends.cpu import team
 from torchmc.backends.cpu.memory import narrow, pointer, widen
 from torchmc.backends.cpu.noise import fill
 from torchmc.backends.noise import TILE
@@ -18,19 +19,45 @@ _BLOCK = TILE
 
 
 @numba.njit(cache=True, nogil=True)
-def check(first: int, last: int, chunks: Any, gradients: Any, tag: Any) -> int:
+def check(threads: int, runtime: Any, found: Any, *arguments: Any) -> int:
     """The highest stream with a gradient that is not finite, or -1."""
-    found = -1
-    for chunk in range(first, last):
+    if threads == 1:
+        _check(0, 1, found, *arguments)
+    else:
+        team.run(runtime, threads, _check, (found, *arguments))
+    return found.max()
+
+
+@numba.njit(cache=True, nogil=True)
+def update(threads: int, runtime: Any, *arguments: Any) -> None:
+    """Apply the primitive."""
+    if threads == 1:
+        _update(0, 1, *arguments)
+    else:
+        team.run(runtime, threads, _update, arguments)
+
+
+@numba.njit(cache=True)
+def _share(thread: int, threads: int, queue: Any) -> Any:
+    """This thread's chunks. `queue` has the chunks in one row, and their running size below."""
+    first = last = 0
+    for end in queue[1]:
+        first += end * threads <= queue[1, -1] * thread
+        last += end * threads <= queue[1, -1] * (thread + 1)
+    return queue[0, first:last]
+
+
+@numba.njit
+def _check(
+    thread: int, threads: int, found: Any, queue: Any, chunks: Any, gradients: Any, tag: Any
+) -> None:
+    for chunk in _share(thread, threads, queue):
         tensor, start, stop, stream = chunks[chunk]
-        if gradients[tensor] != 0:
-            gradient = pointer(gradients, tensor, start, tag)
-            finite = True
-            for i in range(stop - start):
-                finite &= np.isfinite(widen(gradient[i]))
-            if not finite:
-                found = max(found, stream)
-    return found
+        gradient = pointer(gradients, tensor, start, tag)
+        finite = True
+        for i in range(stop - start if gradients[tensor] else 0):
+            finite &= np.isfinite(widen(gradient[i]))
+        found[chunk] = -1 if finite else stream
 
 
 @numba.njit(fastmath={"reassoc", "contract"}, forceinline=True)
@@ -80,13 +107,14 @@ def _advance(
     return work, kinetic
 
 
-@numba.njit(cache=True, nogil=True, error_model="numpy")
-def update(
-    first: int,
-    last: int,
+@numba.njit(error_model="numpy")
+def _update(
+    thread: int,
+    threads: int,
     step: int,
     coefficients: tuple[float, ...],
     key: np.uint64,
+    queue: Any,
     chunks: Any,
     sums: Any,
     friction: Any,
@@ -100,13 +128,13 @@ def update(
     center: Any,
     precision: Any,
 ) -> None:
-    """Apply the primitive. `sums` is [work or kinetic, chunk], and tags the working dtype."""
+    """`sums` is [work or kinetic, chunk], and tags the working dtype."""
     real = sums.dtype.type
     kick, keep, noise, drift_before, drift_after, gain, decay, mean = coefficients
     normals = np.empty(_BLOCK, np.float32)
     zeros = np.zeros(_BLOCK, gradient_tag.dtype)
     absent = np.full(1, zeros.ctypes.data, np.int64)
-    for chunk in range(first, last):
+    for chunk in _share(thread, threads, queue):
         tensor, start, stop, stream = chunks[chunk]
         scalars = (
             *(real(kick), real(keep ** friction[tensor]), real(noise)),
