@@ -52,7 +52,7 @@ class Draws:
 
     @property
     def weights(self) -> Tensor:
-        """[chains, draws], summing to 1. They follow `lr`, and so are equal while it is constant."""
+        """[chains, draws], summing to 1. They follow `lr`, so are equal while it is constant."""
         dtype = working_dtype(next(self._model.parameters()).dtype)
         return torch.tensor([self._shares()], dtype=dtype, device="cpu")
 

@@ -28,5 +28,5 @@ def scales(squares: Sequence[Tensor], progress: float) -> Iterator[Tensor]:
     mean = total / sum(square.numel() for square in squares)
     floor = _MAX_GAIN ** -min(1.0, 2 * progress)
     for square in squares:
-        relative = (square.sqrt() / mean.to(square.device)).nan_to_num_(nan=1.0)
+        relative = (square.sqrt() / mean.to(square)).nan_to_num_(nan=1.0)
         yield relative.clamp_(min=floor).rsqrt_()

@@ -36,7 +36,8 @@ class Block:
         self.sizes = torch.tensor([p.numel() for p in params], dtype=self.dtype, device=self.device)
         self._master = self._copies("master") if self.dtype != params[0].dtype else None
         self._anchor = self._copies("anchor") if group["anchored"] else None
-        self._center, self._precision = self._anchor, None
+        self._center = self._anchor
+        self._precision: list[Tensor] | None = None
         self._decay, self._mean = group["weight_decay"], 0.0
         self._prior: Distribution | None = None
         if type(group["prior"]) is Normal:

@@ -51,7 +51,7 @@ def decode_group(saved: Group, current: Group) -> Group:
 
 def decode_state(saved: dict[str, Any], groups: Sequence[Group]) -> dict[Tensor, dict[str, Tensor]]:
     """Copies of the saved tensors by parameter. torch would round them to the parameter's dtype."""
-    state = {}
+    state: dict[Tensor, dict[str, Tensor]] = {}
     for saved_group, group in zip(saved["param_groups"], groups, strict=False):
         for index, param in zip(saved_group["params"], group["params"], strict=False):
             for name, tensor in saved["state"].get(index, {}).items():

@@ -65,8 +65,8 @@ def check_parameter(parameter: Tensor, group: Group, describe: Callable[[Tensor]
     """Refuse a parameter that cannot be sampled under the group's prior."""
     if parameter.dtype not in _DTYPES or parameter.layout is not torch.strided:
         raise TypeError(
-            f"{describe(parameter)} is {parameter.dtype}, {parameter.layout}; only dense, real floating-point "
-            "parameters can be sampled"
+            f"{describe(parameter)} is {parameter.dtype}, {parameter.layout}; "
+            "only dense, real floating-point parameters can be sampled"
         )
     if parameter.numel() > ELEMENT_LIMIT:
         raise ValueError(

@@ -2,7 +2,7 @@
 
 import warnings
 from collections.abc import Callable, Sequence
-from typing import Any, ClassVar, Literal, TypedDict
+from typing import Any, Literal, TypedDict
 
 import torch
 from torch import Tensor, nn
@@ -53,8 +53,6 @@ class MinibatchSampler(Optimizer):
         seed: fixes the noise. None draws one from torch's global generator.
     """
 
-    _tolerance: ClassVar[float] = 0.25
-    """The excess temperature that is let pass without a warning."""
     _extra_defaults: Group = {}  # noqa: RUF012
 
     def __init__(
@@ -107,7 +105,8 @@ class MinibatchSampler(Optimizer):
     def heating(self) -> float | None:
         """The hottest tensor's measured temperature over the one asked for: ideally 1.
 
-        It is None until 50 steps have been taken at a temperature above zero.
+        It is None until the first window of steps at a temperature above zero has closed: 50
+        steps, or 100 at momentum 0.9.
         """
         readings = [t.excess.max() for t in self._thermometers if t.excess is not None]
         return 1 + float(max(readings)) if readings else None
@@ -141,7 +140,7 @@ class MinibatchSampler(Optimizer):
                 loss = closure()
         step = self.param_groups[0]["step"] + 1
         plan = self._plan
-        if plan is None or plan.fingerprint != fingerprint(self.param_groups):
+        if plan is None or plan.fingerprint != fingerprint(self.param_groups, self.state):
             plan = self._new_plan()
         for block in plan.blocks:
             block.bundle.check(block.gradients(), step)
@@ -214,6 +213,10 @@ class MinibatchSampler(Optimizer):
         """The update, from `torchmc.dynamics.langevin`."""
         raise NotImplementedError
 
+    def _tolerance(self, group: Group) -> float:
+        """The excess temperature that is let pass without a warning."""
+        return 0.25
+
     def _check_group(self, group: Group) -> None:
         """Check the sampler's own settings in a new group."""
 
@@ -249,9 +252,12 @@ class MinibatchSampler(Optimizer):
         self._plan, self._thermometers = plan, []
         for block in plan.blocks:
             self.state.update((p, s) for p, s in zip(block.params, block.states, strict=True) if s)
-            thermometer = earlier.get(tuple(block.streams)) or Thermometer(block, self._tolerance)
-            thermometer.follow(block)
-            self._thermometers.append(thermometer)
+            if thermometer := earlier.get(tuple(block.streams)):
+                thermometer.follow(block)
+            self._thermometers.append(
+                thermometer or Thermometer(block, self._tolerance(block.group))
+            )
+        plan.fingerprint = fingerprint(self.param_groups, self.state)
 
     def _raise_fault(self, plan: Plan | None) -> None:
         if plan and (fault := plan.take_fault()):
@@ -270,8 +276,8 @@ class MinibatchSampler(Optimizer):
     def _overheated(self, found: Overheating) -> str:
         return (
             f"minibatch noise heats {self.describe(found.param)} to {found.heating:.3g} times the "
-            f"temperature asked for, so the draws spread too widely. Use lr={found.better_lr:.1g} "
-            f"or less ({found.lr / found.better_lr:.3g} times smaller), or batches that much larger."
+            f"temperature asked for, so the draws have the wrong spread. Use lr={found.better_lr:.1g} "
+            f"or less ({found.lr / found.better_lr:.3g} times smaller), or larger batches."
         )
 
 

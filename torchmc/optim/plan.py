@@ -14,9 +14,9 @@ from torchmc.optim.block import Block
 from torchmc.optim.groups import Group, check_parameter, settle_prior
 
 
-def fingerprint(groups: Sequence[Group]) -> list[Any]:
+def fingerprint(groups: Sequence[Group], state: Mapping[Tensor, Any]) -> list[Any]:
     """All that a plan relies on. It changes if a parameter is frozen, moved or replaced."""
-    marks: list[Any] = []
+    marks: list[Any] = [id(state), len(state)]
     for group in groups:
         params = group["params"]
         marks += (group["prior"], group["weight_decay"], group["num_data"], group["anchored"])
@@ -55,7 +55,7 @@ class Plan:
         _refuse_aliases([param for block in self.blocks for param in block.params], describe)
         self.faults = {block.device: new_fault(block.device) for block in self.blocks}
         self.on_host = torch.device("cpu") in self.faults
-        self.fingerprint = fingerprint(groups)
+        self.fingerprint: list[Any] = []
 
     def share_faults(self) -> None:
         """Make a fault on one device stop the step on all."""

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from torch import nn
+from torch import Tensor, nn
 
 from torchmc import arguments
 from torchmc.draws.draws import Draws
@@ -47,7 +47,7 @@ class _Recorder:
     def __init__(
         self, model: nn.Module, sampler: MinibatchSampler, burn_in: int, thin: int, keep: int | None
     ) -> None:
-        names = {param: name for name, param in model.named_parameters()}
+        names: dict[Tensor, str] = {param: name for name, param in model.named_parameters()}
         sampled = [p for group in sampler.param_groups for p in group["params"] if p.requires_grad]
         if strangers := [sampler.describe(param) for param in sampled if param not in names]:
             raise ValueError(

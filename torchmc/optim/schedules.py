@@ -5,6 +5,7 @@ scales every group's own starting `lr`.
 """
 
 import math
+from typing import Any
 
 from torch import Tensor
 from torch.optim import Optimizer
@@ -13,7 +14,15 @@ from torch.optim.lr_scheduler import LRScheduler
 from torchmc import arguments
 
 
-class PolynomialDecayLR(LRScheduler):
+class _ClosedFormLR(LRScheduler):
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        """Also set the groups, so that the order of building and loading does not matter."""
+        super().load_state_dict(state_dict)
+        for group, lr in zip(self.optimizer.param_groups, self.get_lr(), strict=True):
+            group["lr"] = lr
+
+
+class PolynomialDecayLR(_ClosedFormLR):
     """Welling and Teh's ε_t = a·(b + t)^−γ, as lr_t = lr_0 · (1 + t/offset)^−gamma.
 
     The first value is the sampler's `lr`. Give either `offset`, which is b, or the first group's
@@ -45,7 +54,7 @@ class PolynomialDecayLR(LRScheduler):
         return [lr * (1 + self.last_epoch / self.offset) ** -self.gamma for lr in self.base_lrs]
 
 
-class CyclicalCosineLR(LRScheduler):
+class CyclicalCosineLR(_ClosedFormLR):
     """Cyclical SG-MCMC (Zhang et al. 2020): `lr` falls along a half cosine in each cycle.
 
     For the first `exploration` share of a cycle the temperature is zero, so the sampler optimises

@@ -57,11 +57,13 @@ class SGNHT(SGHMC):
 
     A thermostat raises its tensor's friction, up to tenfold, until the kinetic energy matches the
     temperature. That removes minibatch heat on average over the tensor, leaving the noisiest
-    directions warm and the others cool. So it still warns once the heat to remove doubles the
-    temperature. The arguments are those of `SGHMC`.
+    directions warm and the others cool. So `heating` is the heat before its removal, and a warning
+    comes when that nearly doubles the temperature. The arguments are those of `SGHMC`.
     """
 
-    _tolerance = 1.0
+    def _tolerance(self, group: Group) -> float:
+        # The less momentum, the less friction there is to add.
+        return super()._tolerance(group) + 0.75 * group["momentum"] ** 2
 
     def _check_group(self, group: Group) -> None:
         group["momentum"] = arguments.real("momentum", group["momentum"], above=0, below=1)
@@ -75,6 +77,8 @@ class SGNHT(SGHMC):
         for block in blocks if step % thermostat.INTERVAL == 0 else ():
             bundle, group = block.bundle, block.group
             if tau := group["temperature"] / group["num_data"]:
-                heat = bundle.kinetic().div_(block.sizes).div_(tau)
-                adjusted = thermostat.adjusted_friction(bundle.friction, heat, group["momentum"])
+                energy = bundle.kinetic().div_(tau)
+                adjusted = thermostat.adjusted_friction(
+                    bundle.friction, energy, block.sizes, group["momentum"]
+                )
                 torch.where(bundle.passed(step), adjusted, bundle.friction, out=bundle.friction)

@@ -21,6 +21,8 @@ from torchmc.optim.block import Block
 
 _SHORTEST, _LONGEST = 50, 3200
 """Windows double between these lengths: short for a quick warning, long for small tensors."""
+_FEWEST_INDEPENDENT = 18.0
+"""A window spans about ten lifetimes of the velocity, or drift and diffusion would look alike."""
 _MARGIN = 8.0
 """Over the root of the independent samples in a window, about four standard errors of an excess."""
 _STILL_FALLING = 0.8
@@ -60,7 +62,7 @@ class Thermometer:
         self._sizes = np.array([weight.numel() for weight in block.weights], dtype=float)
         self._window = _Window(np.zeros_like(self._sizes), None)
         self._length = _SHORTEST
-        self._lr = self._warned_lr = 0.0
+        self._lr = self._warned_lr = self._keep = 0.0
         self._recording = False
 
     def count(self, rule: Coefficients, lr: float) -> None:
@@ -70,6 +72,7 @@ class Thermometer:
             window.lr += lr
             window.diffusion += diffusion(rule)
             window.independent += 1 - rule.keep**2
+            self._keep = rule.keep
         else:
             window.start = None  # The weights may now move for reasons other than diffusion.
 
@@ -81,13 +84,16 @@ class Thermometer:
     def expect_equilibrium(self) -> None:
         """Draws are being kept: from here on, heat that is falling is heat all the same."""
         if not self._recording:
+            # A window that began in the burn-in must not be judged by the stricter rule.
             self._recording, self._length = True, _SHORTEST
+            self.block.bundle.take_work()
+            self._window = _Window(np.zeros_like(self._sizes), self._probe())
 
     def read(self) -> Overheating | None:
         """Take in the work since the last call. Returns the hottest tensor, if a warning is due."""
         self._collect()
         window = self._window
-        if window.steps < _SHORTEST:
+        if window.steps < _SHORTEST or window.independent < _FEWEST_INDEPENDENT:
             return None
         excess = window.work / (window.steps * self._sizes)
         hot = excess > self._tolerance + _MARGIN / np.sqrt(window.independent * self._sizes)
@@ -103,7 +109,7 @@ class Thermometer:
         probe = self._probe() if (excess > self._tolerance).any() else None
         due = guilty.any() and not self._travelled(probe, excess)
         self.excess, self._lr = excess, lr
-        self._length = _SHORTEST if turned_hot else min(2 * self._length, _LONGEST)
+        self._length = _SHORTEST if turned_hot else min(2 * window.steps, _LONGEST)
         self._window = _Window(np.zeros_like(excess), probe)
         if not due or self._warned_lr / 2 < lr < self._warned_lr * 2:
             return None
@@ -127,7 +133,10 @@ class Thermometer:
         if scales := self.block.bundle.operands.scale:
             moves = [move / _thinned(scale) for move, scale in zip(moves, scales, strict=True)]
         squares = np.array(torch.stack([move.square().mean() for move in moves]).tolist())
-        explained = self._window.diffusion * (1 + excess.clip(min=0))
+        # A thermostat's extra friction lowers both the mobility and the temperature.
+        friction = np.array(self.block.bundle.friction.tolist())
+        slowing = (1 - self._keep) / (1 - self._keep**friction)
+        explained = self._window.diffusion * (1 + excess.clip(min=0)) * slowing**2
         return bool(np.mean(squares / explained) > _TRAVELLING)
 
 

@@ -10,12 +10,12 @@ import numba
 import numpy as np
 
 from torchmc.backends.cpu import team
-from torchmc.backends.cpu.memory import narrow, pointer, widen
+from torchmc.backends.cpu.memory import narrow, pointer, prefetch, widen
 from torchmc.backends.cpu.noise import fill
 from torchmc.backends.noise import TILE
 
 _BLOCK = TILE
-"""Elements whose noise is made at a time. Few, so that memory traffic overlaps the arithmetic."""
+"""Elements whose noise is made at a time. Their operands arrive from memory meanwhile."""
 
 
 @numba.njit(cache=True, nogil=True)
@@ -143,20 +143,20 @@ def _update(
         work = kinetic = 0.0
         for at in range(start, stop, _BLOCK):
             size = min(_BLOCK, stop - at)
-            fill(normals, at, size, key, step, stream)
-            block_work, block_kinetic = _advance(
-                size,
-                normals,
-                scalars,
-                pointer(gradients, tensor, at, gradient_tag)
-                if gradients[tensor] != 0
-                else pointer(absent, 0, 0, gradient_tag),
-                pointer(weights, tensor, at, weight_tag),
-                pointer(master, tensor, at, sums),
-                pointer(velocity, tensor, at, sums),
+            gradient = pointer(absent, 0, 0, gradient_tag)
+            if gradients[tensor]:
+                gradient = pointer(gradients, tensor, at, gradient_tag)
+            weight = pointer(weights, tensor, at, weight_tag)
+            state = pointer(master, tensor, at, sums), pointer(velocity, tensor, at, sums)
+            constants = (
                 pointer(scale, tensor, at, sums),
                 pointer(center, tensor, at, sums),
                 pointer(precision, tensor, at, sums),
+            )
+            prefetch((gradient, weight, *state, *constants), _BLOCK)
+            fill(normals, at, size, key, step, stream)
+            block_work, block_kinetic = _advance(
+                size, normals, scalars, gradient, weight, *state, *constants
             )
             work += block_work
             kinetic += block_kinetic

@@ -10,6 +10,7 @@ import numpy as np
 import torch
 from llvmlite import ir
 from numba import types
+from numba.core import cgutils
 from numba.extending import intrinsic
 
 TAGS = {
@@ -19,6 +20,7 @@ TAGS = {
     torch.float16: np.empty(0, np.int16),
 }
 
+_CACHE_LINE = 64
 _SHORT, _WORD = ir.IntType(16), ir.IntType(32)
 
 
@@ -70,3 +72,24 @@ def narrow(_: Any, value: Any, destination: Any) -> Any:
         return arguments[0]
 
     return destination.dtype(value, destination), generate
+
+
+@intrinsic
+def prefetch(_: Any, sources: Any, count: Any) -> Any:
+    """Start to claim `count` elements at each pointer for this core's cache. It never faults.
+
+    Asking as for a write also takes the lines from the core whose matrix product last used them.
+    """
+
+    def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+        kind = ir.FunctionType(ir.VoidType(), [cgutils.voidptr_t, _WORD, _WORD, _WORD])
+        function = cgutils.get_or_insert_function(builder.module, kind, "llvm.prefetch.p0")
+        to_write, to_keep, as_data = _WORD(1), _WORD(3), _WORD(1)
+        for source, value in zip(sources, cgutils.unpack_tuple(builder, arguments[0]), strict=True):
+            size = 0 if source is types.none else count.literal_value * source.dtype.bitwidth // 8
+            for offset in range(0, size, _CACHE_LINE):
+                line = builder.gep(builder.bitcast(value, cgutils.voidptr_t), [_WORD(offset)])
+                builder.call(function, [line, to_write, to_keep, as_data])
+        return context.get_dummy_value()
+
+    return (types.none(sources, count), generate) if isinstance(count, types.Literal) else None

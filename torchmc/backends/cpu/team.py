@@ -20,7 +20,7 @@ _torch = ctypes.CDLL(torch._C.__file__)
 _NAMES = ("GOMP_parallel", "omp_get_thread_num", "omp_get_num_threads")
 
 RUNTIME = np.array(
-    [ctypes.cast(getattr(_torch, name, None), ctypes.c_void_p).value or 0 for name in _NAMES]
+    [ctypes.cast(getattr(_torch, name, 0), ctypes.c_void_p).value or 0 for name in _NAMES]
 )
 """The addresses of those functions in whichever OpenMP library torch has loaded."""
 
@@ -62,7 +62,9 @@ def run(typing: Any, runtime: Any, threads: Any, function: Any, arguments: Any) 
         task = ir.Function(builder.module, task_type, builder.module.get_unique_name("task"))
         task.linkage = "internal"
         body = ir.IRBuilder(task.append_basic_block())
-        own_table, own = cgutils.unpack_tuple(body, body.load(body.bitcast(task.args[0], shared.type)))
+        own_table, own = cgutils.unpack_tuple(
+            body, body.load(body.bitcast(task.args[0], shared.type))
+        )
         place = [
             body.sext(call(body, own_table, index, ir.FunctionType(word, [])), cgutils.intp_t)
             for index in (1, 2)

@@ -28,10 +28,19 @@ def _pointer(addresses: tl.tensor, tensor: tl.tensor, dtype: tl.constexpr) -> tl
 
 @triton.jit
 def _gradient(
-    gradients: tl.tensor, tensor: tl.tensor, at: tl.tensor, inside: tl.tensor, dtype: tl.constexpr
+    gradients: tl.tensor, tensor: tl.tensor, at: tl.tensor, stop: tl.tensor, dtype: tl.constexpr
 ) -> tl.tensor:
-    present = tl.load(gradients + tensor) != 0
-    return tl.load(_pointer(gradients, tensor, dtype) + at, inside & present, other=0.0)
+    stop = tl.where(tl.load(gradients + tensor) != 0, stop, 0)
+    return tl.load(_pointer(gradients, tensor, dtype) + at, at < stop, other=0.0)
+
+
+@triton.jit
+def _narrow(value: tl.tensor, dtype: tl.constexpr) -> tl.tensor:
+    """Round to nearest, ties to even. Triton's interpreter would truncate to bfloat16."""
+    if dtype == tl.bfloat16:
+        bits = value.to(tl.uint32, bitcast=True)
+        value = ((bits + 0x7FFF + (bits >> 16 & 1)) >> 16 << 16).to(tl.float32, bitcast=True)
+    return value.to(dtype)
 
 
 @triton.jit
@@ -65,7 +74,9 @@ def check(
     """Raise `fault` if the chunk's gradient is not finite."""
     tensor, start, stop, stream = _chunk(chunks)
     at = start + tl.arange(0, _CHUNK)
-    gradient = _gradient(gradients, tensor, at, at < stop, gradient_dtype).to(tl.float64)
+    gradient = _gradient(gradients, tensor, at, stop, gradient_dtype)
+    if gradient_dtype != tl.float64:
+        gradient = gradient.to(tl.float32)
     if tl.min((tl.abs(gradient) < float("inf")).to(tl.int32)) == 0:
         tl.atomic_max(fault, step.to(tl.int64) * _STREAM_LIMIT + stream)
 
@@ -107,14 +118,14 @@ def update(
     position = tl.load(_pointer(weights, tensor, weight_dtype) + at, inside).to(real)
     if master is not None:
         exact = tl.load(_pointer(master, tensor, real) + at, inside)
-        position = tl.where(exact.to(weight_dtype).to(real) == position, exact, position)
+        position = tl.where(_narrow(exact, weight_dtype).to(real) == position, exact, position)
     pull = position
     if center is not None:
         pull -= tl.load(_pointer(center, tensor, real) + at, inside)
     pull = (pull - tl.full((), mean, real)) * tl.full((), decay, real)
     if precision is not None:
         pull *= tl.load(_pointer(precision, tensor, real) + at, inside)
-    force = _gradient(gradients, tensor, at, inside, gradient_dtype).to(real) + pull
+    force = _gradient(gradients, tensor, at, stop, gradient_dtype).to(real) + pull
     before = tl.zeros_like(position)
     if velocity is not None:
         before = tl.load(_pointer(velocity, tensor, real) + at, inside, other=0.0)
@@ -130,7 +141,7 @@ def update(
     shift = tl.full((), drift_before, real) * kicked + tl.full((), drift_after, real) * after
     position += scaling * shift
 
-    tl.store(_pointer(weights, tensor, weight_dtype) + at, position.to(weight_dtype), inside)
+    tl.store(_pointer(weights, tensor, weight_dtype) + at, _narrow(position, weight_dtype), inside)
     if master is not None:
         tl.store(_pointer(master, tensor, real) + at, position, inside)
     if velocity is not None:
