@@ -21,7 +21,7 @@ from torchmc import diagnostics
 BATCH = 64
 TEMPERATURE = 1.0
 ANGLES = list(range(0, 181, 10))
-SGD_GRID = list(itertools.product([0.03, 0.1, 0.3], [1e-5, 1e-4, 1e-3]))
+SGD_GRID = list(itertools.product([0.03, 0.1, 0.3], [1e-4, 1e-3, 1e-2]))
 
 
 class Data(NamedTuple):
@@ -89,7 +89,9 @@ def tuned_sgd(train: Data, steps: int) -> nn.Module:
 
 
 def rotated(x: Tensor, degrees: float) -> Tensor:
-    images = ndimage.rotate(x.view(-1, 8, 8), degrees, axes=(1, 2), reshape=False, order=1)
+    images = ndimage.rotate(
+        x.view(-1, 8, 8), degrees, axes=(1, 2), reshape=False, order=1, mode="grid-constant"
+    )
     return torch.from_numpy(images).flatten(1)
 
 

@@ -24,19 +24,21 @@ class Curves(NamedTuple):
 
 
 def save_figure(curves: Curves, temperature: float, path: Path) -> None:
-    figure = Figure(figsize=(10, 4.4), layout="constrained")
+    figure = Figure(figsize=(10, 4.8), layout="constrained")
     left, right = figure.subplots(1, 2, width_ratios=[1, 1.4])
     _reliability(left, curves)
     _uncertainty(right, curves)
     for axes in (left, right):
         axes.spines[["top", "right"]].set_visible(False)
-        axes.legend(frameon=False, fontsize=9, loc="upper left")
+        axes.legend(
+            frameon=False, fontsize=9, ncols=2, loc="upper center", bbox_to_anchor=(0.5, -0.15)
+        )
     figure.suptitle(f"A 64-100-10 network on 500 test digits: SGHMC at temperature {temperature:g}")
     figure.savefig(path, dpi=120)
 
 
 def _reliability(axes: Axes, curves: Curves) -> None:
-    axes.plot([0, 1], [0, 1], color="0.6", linewidth=1, label="Perfect calibration")
+    axes.plot([0, 1], [0, 1], color="0.6", linewidth=1)
     for name, probs in curves.probs.items():
         for angle, style in [(0, "o-"), (30, "s--")]:
             bins = diagnostics.reliability(probs[curves.angles.index(angle)], curves.labels, 5)
@@ -63,7 +65,7 @@ def _uncertainty(axes: Axes, curves: Curves) -> None:
         linewidth=0,
         label="Posterior: the part due to unknown weights",
     )
-    axes.set(xlim=(-10, 190), ylim=(0, axes.get_ylim()[1] * 1.3), xticks=curves.angles[::3])
+    axes.set(xlim=(-10, 190), ylim=(0, None), xticks=curves.angles[::3])
     axes.set(xlabel="Rotation (degrees)", ylabel="Mean predictive entropy (nats)")
     for angle, image in zip(curves.angles[::3], curves.images[::3], strict=True):
         inset = axes.inset_axes((angle - 8, 1.01, 16, 0.11), transform=axes.get_xaxis_transform())

@@ -52,7 +52,7 @@ def _step(workload: Workload, momentum: bool, whole: bool, generator: str) -> St
         return key, (diffusions.overdamped_langevin()(now, *state, gradient, LR, 1 / NUM_DATA),)
 
     state = (position, jax.tree.map(jnp.zeros_like, position)) if momentum else (position,)
-    carried = [jax.random.key(0, impl=generator), state]
+    carried: list[Any] = [jax.random.key(0, impl=generator), state]
 
     def step() -> None:
         carried[:] = advance(carried[0], carried[1], given)

@@ -276,8 +276,9 @@ class MinibatchSampler(Optimizer):
     def _overheated(self, found: Overheating) -> str:
         return (
             f"minibatch noise heats {self.describe(found.param)} to {found.heating:.3g} times the "
-            f"temperature asked for, so the draws have the wrong spread. Use lr={found.better_lr:.1g} "
-            f"or less ({found.lr / found.better_lr:.3g} times smaller), or larger batches."
+            "temperature asked for, so the draws have the wrong spread. Use "
+            f"lr={found.better_lr:.1g} or less ({found.lr / found.better_lr:.3g} times smaller), "
+            "or larger batches."
         )
 
 

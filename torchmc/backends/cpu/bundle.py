@@ -24,14 +24,16 @@ class CpuBundle(FusedBundle):
         owner, start, stop, _ = self.chunks.T
         sizes = np.array([weight.numel() for weight in operands.weights])
         order = np.argsort((start + stop) / sizes[owner], kind="stable")
-        queue = np.stack([order, np.cumsum((stop - start)[order])])
+        places = np.empty(len(order))
+        lengths = (stop - start)[order]
+        places[order] = (lengths.cumsum() - lengths / 2) / sizes.sum()
         self._threaded = sizes.sum() >= _THREADED_SIZE
         self._fault = fault.numpy()
         self._gradients = np.zeros_like(sizes)
         tags = TAGS[operands.gradient_dtype], TAGS[operands.weights[0].dtype]
-        self._to_check = (np.empty_like(order), queue, self.chunks, self._gradients, tags[0])
+        self._to_check = (places, self.chunks, self._gradients, tags[0])
         self._to_update = (
-            *(np.uint64(key), queue, self.chunks, self.sums.numpy(), self.friction.numpy()),
+            *(np.uint64(key), places, self.chunks, self.sums.numpy(), self.friction.numpy()),
             *(*tags, self._gradients, *self.addresses),
         )
 

@@ -1,7 +1,8 @@
 """The two passes, each shared among threads by chunks. Both release the GIL.
 
 numba compiles a version for each combination of dtypes and absent operands, without the dead
-branches. A row of `chunks` is (tensor, start, stop, stream).
+branches. A row of `chunks` is (tensor, start, stop, stream). `places` puts each chunk in [0, 1),
+which the threads divide equally.
 """
 
 from typing import Any
@@ -10,21 +11,21 @@ import numba
 import numpy as np
 
 from torchmc.backends.cpu import team
-from torchmc.backends.cpu.memory import narrow, pointer, prefetch, widen
+from torchmc.backends.cpu.memory import narrow, pointer, prefetch, scratch, widen
 from torchmc.backends.cpu.noise import fill
 from torchmc.backends.noise import TILE
 
-_BLOCK = TILE
-"""Elements whose noise is made at a time. Their operands arrive from memory meanwhile."""
+_NOISE_TAG = np.empty(0, np.float32)
 
 
 @numba.njit(cache=True, nogil=True)
-def check(threads: int, runtime: Any, found: Any, *arguments: Any) -> int:
+def check(threads: int, runtime: Any, places: Any, *arguments: Any) -> int:
     """The highest stream with a gradient that is not finite, or -1."""
+    found = np.full(len(places), -1)
     if threads == 1:
-        _check(0, 1, found, *arguments)
+        _check(0, 1, found, places, *arguments)
     else:
-        team.run(runtime, threads, _check, (found, *arguments))
+        team.run(runtime, threads, _check, (found, places, *arguments))
     return found.max()
 
 
@@ -37,27 +38,20 @@ def update(threads: int, runtime: Any, *arguments: Any) -> None:
         team.run(runtime, threads, _update, arguments)
 
 
-@numba.njit(cache=True)
-def _share(thread: int, threads: int, queue: Any) -> Any:
-    """This thread's chunks. `queue` has the chunks in one row, and their running size below."""
-    first = last = 0
-    for end in queue[1]:
-        first += end * threads <= queue[1, -1] * thread
-        last += end * threads <= queue[1, -1] * (thread + 1)
-    return queue[0, first:last]
-
-
 @numba.njit
 def _check(
-    thread: int, threads: int, found: Any, queue: Any, chunks: Any, gradients: Any, tag: Any
+    thread: int, threads: int, found: Any, places: Any, chunks: Any, gradients: Any, tag: Any
 ) -> None:
-    for chunk in _share(thread, threads, queue):
-        tensor, start, stop, stream = chunks[chunk]
+    for chunk in range(len(chunks)):
+        if int(places[chunk] * threads) != thread:
+            continue
+        tensor, start, stop = chunks[chunk, 0], chunks[chunk, 1], chunks[chunk, 2]
         gradient = pointer(gradients, tensor, start, tag)
         finite = True
         for i in range(stop - start if gradients[tensor] else 0):
             finite &= np.isfinite(widen(gradient[i]))
-        found[chunk] = -1 if finite else stream
+        if not finite:
+            found[chunk] = chunks[chunk, 3]
 
 
 @numba.njit(fastmath={"reassoc", "contract"}, forceinline=True)
@@ -114,7 +108,7 @@ def _update(
     step: int,
     coefficients: tuple[float, ...],
     key: np.uint64,
-    queue: Any,
+    places: Any,
     chunks: Any,
     sums: Any,
     friction: Any,
@@ -131,21 +125,20 @@ def _update(
     """`sums` is [work or kinetic, chunk], and tags the working dtype."""
     real = sums.dtype.type
     kick, keep, noise, drift_before, drift_after, gain, decay, mean = coefficients
-    normals = np.empty(_BLOCK, np.float32)
-    zeros = np.zeros(_BLOCK, gradient_tag.dtype)
-    absent = np.full(1, zeros.ctypes.data, np.int64)
-    for chunk in _share(thread, threads, queue):
-        tensor, start, stop, stream = chunks[chunk]
+    normals, zeros = scratch(_NOISE_TAG, TILE), scratch(gradient_tag, TILE)
+    for chunk in range(len(chunks)):
+        if int(places[chunk] * threads) != thread:
+            continue
+        tensor, start, stop = chunks[chunk, 0], chunks[chunk, 1], chunks[chunk, 2]
+        stream = chunks[chunk, 3]
         scalars = (
             *(real(kick), real(keep ** friction[tensor]), real(noise)),
             *(real(drift_before), real(drift_after), real(decay), real(mean), real(0)),
         )
         work = kinetic = 0.0
-        for at in range(start, stop, _BLOCK):
-            size = min(_BLOCK, stop - at)
-            gradient = pointer(absent, 0, 0, gradient_tag)
-            if gradients[tensor]:
-                gradient = pointer(gradients, tensor, at, gradient_tag)
+        for at in range(start, stop, TILE):
+            size = min(TILE, stop - at)
+            gradient = pointer(gradients, tensor, at, gradient_tag) if gradients[tensor] else zeros
             weight = pointer(weights, tensor, at, weight_tag)
             state = pointer(master, tensor, at, sums), pointer(velocity, tensor, at, sums)
             constants = (
@@ -153,8 +146,9 @@ def _update(
                 pointer(center, tensor, at, sums),
                 pointer(precision, tensor, at, sums),
             )
-            prefetch((gradient, weight, *state, *constants), _BLOCK)
-            fill(normals, at, size, key, step, stream)
+            # The operands arrive from memory while the noise is made.
+            prefetch((gradient, weight, *state, *constants), TILE)
+            fill(normals, at, key, step, stream)
             block_work, block_kinetic = _advance(
                 size, normals, scalars, gradient, weight, *state, *constants
             )
@@ -162,5 +156,3 @@ def _update(
             kinetic += block_kinetic
         sums[0, chunk] += gain * work
         sums[1, chunk] = kinetic / 2
-    # numba frees an array after its last use by name, and `absent` holds only its address.
-    zeros[0] = 0

@@ -41,6 +41,20 @@ def pointer(_: Any, addresses: Any, index: Any, offset: Any, tag: Any) -> Any:
 
 
 @intrinsic
+def scratch(_: Any, tag: Any, count: Any) -> Any:
+    """A pointer to `count` zeros on the stack, at the start of a cache line."""
+
+    def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+        element = context.get_data_type(tag.dtype)
+        block = cgutils.alloca_once(builder, ir.ArrayType(element, count.literal_value), zfill=True)
+        block.align = _CACHE_LINE
+        return builder.bitcast(block, element.as_pointer())
+
+    literal = isinstance(count, types.Literal)
+    return (types.CPointer(tag.dtype)(tag, count), generate) if literal else None
+
+
+@intrinsic
 def widen(_: Any, stored: Any) -> Any:
     """The number that a stored element stands for."""
 

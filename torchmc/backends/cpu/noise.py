@@ -1,13 +1,14 @@
 """`torchmc.backends.noise` as a loop that vectorises: no branches and no calls into libm."""
 
 import math
+from typing import Any
 
 import numba
 import numpy as np
 from numpy import float32, int32, uint32, uint64
-from numpy.typing import NDArray
 
-from torchmc.backends.noise import KEY_INCREMENTS, LANES, MULTIPLIERS, ROUNDS, TILE, WORD
+from torchmc.backends.cpu.loops import interleaved
+from torchmc.backends.noise import KEY_INCREMENTS, LANES, MULTIPLIERS, ROUNDS, WORD
 
 _scalar = numba.njit(fastmath={"contract"}, error_model="numpy", forceinline=True)
 
@@ -60,14 +61,15 @@ def box_muller(radial: uint32, angular: uint32) -> tuple[float32, float32]:
     return radius - twice * sine, twice * cosine
 
 
-@numba.njit(cache=True, error_model="numpy")
-def fill(out: NDArray[float32], start: int, size: int, key: uint64, step: int, stream: int) -> None:
-    """Write whole tiles to `out`, enough for `size` elements from `start`, a multiple of TILE."""
+@_scalar
+def _column(lane: int, tile: Any, first: int, key: uint64, step: int, stream: int) -> None:
     low, high = uint64(step & WORD), uint64(step >> 32)
-    for tile in range((size + TILE - 1) // TILE):
-        rows = out[tile * TILE :]
-        first = start // 4 + tile * LANES
-        for lane in range(LANES):
-            a, b, c, d = philox(uint64(first + lane), uint64(stream), low, high, key)
-            rows[lane], rows[lane + LANES] = box_muller(a, b)
-            rows[lane + 2 * LANES], rows[lane + 3 * LANES] = box_muller(c, d)
+    a, b, c, d = philox(uint64(first + lane), uint64(stream), low, high, key)
+    tile[lane], tile[lane + LANES] = box_muller(a, b)
+    tile[lane + 2 * LANES], tile[lane + 3 * LANES] = box_muller(c, d)
+
+
+@numba.njit(cache=True)
+def fill(tile: Any, start: int, key: uint64, step: int, stream: int) -> None:
+    """Write the tile that begins at element `start`."""
+    interleaved(LANES, _column, (tile, start // 4, key, step, stream))

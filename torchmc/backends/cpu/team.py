@@ -16,6 +16,8 @@ from numba import types
 from numba.core import cgutils
 from numba.extending import intrinsic
 
+from torchmc.backends.cpu.loops import caller
+
 _torch = ctypes.CDLL(torch._C.__file__)
 _NAMES = ("GOMP_parallel", "omp_get_thread_num", "omp_get_num_threads")
 
@@ -44,7 +46,7 @@ if _usable:
 @intrinsic
 def run(typing: Any, runtime: Any, threads: Any, function: Any, arguments: Any) -> Any:
     """Call `function(thread, threads, *arguments)` on each thread, and wait for them all."""
-    called = function.get_call_type(typing, (types.intp, types.intp, *arguments), {})
+    emit = caller(typing, function, (types.intp, types.intp, *arguments))
     word, address = ir.IntType(32), cgutils.voidptr_t
     task_type = ir.FunctionType(ir.VoidType(), [address])
     launch_type = ir.FunctionType(ir.VoidType(), [task_type.as_pointer(), address, word, word])
@@ -69,11 +71,7 @@ def run(typing: Any, runtime: Any, threads: Any, function: Any, arguments: Any) 
             body.sext(call(body, own_table, index, ir.FunctionType(word, [])), cgutils.intp_t)
             for index in (1, 2)
         ]
-        compiled = function.dispatcher.overloads[called.args]
-        context.add_linking_libs([compiled.library])
-        context.call_internal_no_propagate(
-            body, compiled.fndesc, called, [*place, *cgutils.unpack_tuple(body, own)]
-        )
+        emit(context, body, [*place, *cgutils.unpack_tuple(body, own)])
         body.ret_void()
 
         count = builder.trunc(values[1], word)
