@@ -69,5 +69,5 @@ def _uncertainty(axes: Axes, curves: Curves) -> None:
     axes.set(xlabel="Rotation (degrees)", ylabel="Mean predictive entropy (nats)")
     for angle, image in zip(curves.angles[::3], curves.images[::3], strict=True):
         inset = axes.inset_axes((angle - 8, 1.01, 16, 0.11), transform=axes.get_xaxis_transform())
-        inset.imshow(image, cmap="gray_r", vmin=0, vmax=1)
+        inset.imshow(image.numpy(), cmap="gray_r", vmin=0, vmax=1)
         inset.set_axis_off()

@@ -18,7 +18,7 @@ from torchmc.tensors import as_tensor
 LogProb = Callable[[Tensor, Tensor], Tensor]
 Transform = Callable[[Any], Any] | None
 
-_QUANTILE_PASSES, _QUANTILE_POINTS = 3, 17
+_MOST_PASSES, _QUANTILE_POINTS = 12, 17
 
 
 class Uncertainty(NamedTuple):
@@ -99,12 +99,14 @@ class GaussianPredictive(Predictive):
                 total.add_(torch.special.log_ndtr(scores).exp_(), alpha=weight)
             return total
 
-        for _ in range(_QUANTILE_PASSES):
+        for _ in range(_MOST_PASSES):
             points = low.lerp(high, fractions)
             mass = self._against(points, mass_below)
             right = (mass < tail).sum(-1, keepdim=True).clamp(1, _QUANTILE_POINTS - 1)
             low, high = points.gather(-1, right - 1), points.gather(-1, right)
-        below, above = mass.gather(-1, right - 1), mass.gather(-1, right)
+            below, above = mass.gather(-1, right - 1), mass.gather(-1, right)
+            if (above - below < 0.05 * tail).all():
+                break
         share = ((tail - below) / (above - below)).nan_to_num(0.5).clamp(0, 1)
         lower, upper = (low.lerp(high, share) * sign).squeeze(-1).unbind(-1)
         return lower, upper

@@ -1,0 +1,33 @@
+import pytest
+import torch
+from torch import nn
+
+import torchmc
+
+
+def draws_of(model, weights=(1.0, 2.0, 3.0, 4.0), spread=1.0):
+    """Random draws with the given weights, and a function that runs each of them the plain way."""
+    draws, snapshots = torchmc.Draws(model), []
+    for weight in weights:
+        snapshots.append({n: spread * torch.randn_like(p) for n, p in model.named_parameters()})
+        draws.append(snapshots[-1], weight)
+
+    def outputs(x):
+        return torch.stack([torch.func.functional_call(model, s, x) for s in snapshots])
+
+    return draws, outputs
+
+
+@pytest.fixture
+def shares():
+    return torch.tensor([0.1, 0.2, 0.3, 0.4])
+
+
+@pytest.fixture
+def regressor():
+    return draws_of(nn.Linear(3, 1))
+
+
+@pytest.fixture
+def classifier():
+    return draws_of(nn.Linear(3, 4))

@@ -1,0 +1,126 @@
+import copy
+import weakref
+
+import numpy as np
+import pytest
+import torch
+from torch import nn
+from torch.utils.data import DataLoader, TensorDataset
+
+import torchmc
+from tests.draws.conftest import draws_of
+from tests.problems import assert_identical
+
+close = torch.testing.assert_close
+X = torch.randn(7, 3, generator=torch.Generator().manual_seed(3))
+
+
+def test_values_and_their_weighted_moments(classifier, shares):
+    draws, _ = classifier
+    assert draws["weight"].shape == (1, 4, 4, 3)
+    close(draws.weights, shares[None])
+    mean = np.average(draws["weight"][0], axis=0, weights=shares)
+    variance = np.average((draws["weight"][0].numpy() - mean) ** 2, axis=0, weights=shares)
+    close(draws.mean("weight"), torch.tensor(mean))
+    close(draws.std("weight"), torch.tensor(variance).sqrt())
+
+
+def test_an_unknown_name_is_answered_with_the_real_ones(classifier):
+    with pytest.raises(KeyError, match=r"'weights'.*'weight', 'bias'"):
+        classifier[0].mean("weights")
+
+
+def test_no_draws_yet():
+    with pytest.raises(ValueError, match="no draws yet"):
+        torchmc.Draws(nn.Linear(3, 1)).predict(X)
+
+
+def test_predict_is_the_weighted_mean_and_variance_of_the_transformed_outputs(classifier, shares):
+    draws, outputs = classifier
+    probs = outputs(X).softmax(-1)
+    mean = torch.tensordot(shares, probs, 1)
+    result = draws.predict(X, transform=lambda logits: logits.softmax(-1))
+    close(result.mean, mean)
+    close(result.var, torch.tensordot(shares, (probs - mean).square(), 1))
+    close(draws.outputs(X), outputs(X)[None])
+
+
+def test_a_small_variance_survives_beside_a_large_mean(regressor, shares):
+    draws, outputs = regressor
+    shifted = (outputs(X) + 1e5).double()
+    exact = torch.tensordot(shares.double(), shifted, 1)
+    exact = torch.tensordot(shares.double(), (shifted - exact).square(), 1)
+    close(draws.predict(X, lambda output: output + 1e5).var, exact.float(), rtol=1e-4, atol=0)
+
+
+@pytest.mark.parametrize(
+    "form",
+    [
+        lambda x: x.double(),
+        lambda x: x.numpy(),
+        lambda x: x.double().numpy()[::-1].copy()[::-1],
+        lambda x: x.tolist(),
+        lambda x: (x,),
+        lambda x: {"input": x},
+        lambda x: list(x.split(3)),
+        lambda x: iter(x.split(3)),
+        TensorDataset,
+        lambda x: DataLoader(x, batch_size=3),
+        lambda x: DataLoader(TensorDataset(x, x[:, 0]), batch_size=3),
+    ],
+)
+def test_inputs_in_any_form_give_one_result(classifier, form):
+    draws, _ = classifier
+    close(draws.predict(form(X)), draws.predict(X))
+    close(draws.outputs(form(X)), draws.outputs(X))
+
+
+@pytest.mark.parametrize("option", ["drop_last", "shuffle"])
+def test_a_loader_whose_results_would_not_line_up_is_refused(classifier, option):
+    with pytest.raises(ValueError, match=f"{option}=False"):
+        classifier[0].predict(DataLoader(X, batch_size=3, **{option: True}))
+
+
+@pytest.mark.parametrize("fails", [False, True])
+def test_the_model_is_left_as_it_was(fails):
+    model = nn.Sequential(nn.Linear(3, 4), nn.BatchNorm1d(4), nn.Dropout(), nn.Linear(4, 2))
+    model[1].eval()
+    draws, _ = draws_of(model)
+    loss = model(X).sum()
+    before, addresses = (
+        copy.deepcopy(model.state_dict()),
+        [p.data_ptr() for p in model.parameters()],
+    )
+    if fails:
+        with pytest.raises(TypeError, match="transform="):
+            draws.predict(X, transform=lambda output: (output,))
+    else:
+        assert_identical(draws.predict(X), draws.predict(X))  # Dropout is off.
+    assert_identical(model.state_dict(), before)
+    assert [p.data_ptr() for p in model.parameters()] == addresses
+    assert [layer.training for layer in model] == [True, False, True, True]
+    loss.backward()  # A graph from before is still good.
+
+
+def test_prediction_holds_a_few_outputs_however_many_draws_there_are():
+    draws, _ = draws_of(nn.Linear(3, 2), weights=[1.0] * 50)
+    outputs, alive = [], []
+
+    def watch(output):
+        outputs.append(weakref.ref(output))
+        alive.append(sum(ref() is not None for ref in outputs))
+        return output
+
+    assert not draws.predict(X, watch).mean.requires_grad
+    draws.predictive(X, torchmc.likelihoods.Categorical(), watch)
+    draws.predictive(X, torchmc.likelihoods.Gaussian(1.0), watch).interval()
+    assert len(alive) > 150
+    assert max(alive) <= 3
+
+
+def test_a_model_that_overwrites_its_input():
+    draws, _ = draws_of(nn.Sequential(nn.ELU(inplace=True), nn.Linear(3, 1)))
+    x = X.clone()
+    expected = nn.functional.elu(X) @ draws["1.weight"][0].mT + draws["1.bias"][0, :, None]
+    close(draws.outputs(x)[0], expected)
+    assert_identical(x, X)
