@@ -1,0 +1,40 @@
+"""Each page's Python blocks run in order, as one script. A SamplingWarning fails the test."""
+
+import re
+from pathlib import Path
+
+import pytest
+import torch
+import torch.nn.functional as F
+from torch.utils.data import DataLoader, TensorDataset
+
+from experiments import demo
+
+ROOT = Path(__file__).parent.parent
+BLOCK = re.compile(r"^```python\n(.*?)^```", re.DOTALL | re.MULTILINE)
+PAGES = [page for page in sorted(ROOT.glob("docs/*.md")) if BLOCK.search(page.read_text("utf-8"))]
+
+
+def run(page, names):
+    for block in BLOCK.findall(page.read_text("utf-8")):
+        exec(compile(block, page.name, "exec"), names)
+    return names
+
+
+def test_the_readme_samples_a_digit_classifier():
+    train, test = demo.load()
+    train = TensorDataset(*train)
+    given = {"F": F, "model": demo.network(), "train": train, "x_test": test.x}
+    names = run(ROOT / "README.md", given | {"loader": DataLoader(train, 64, shuffle=True)})
+    assert torch.mean((names["probs"].argmax(-1) == test.y).float()) > 0.95
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_the_examples_run(page):
+    assert "torchmc" in run(page, {})
+
+
+@pytest.mark.parametrize("page", [ROOT / "README.md", *ROOT.glob("docs/*.md")], ids=lambda p: p.name)
+def test_links_lead_somewhere(page):
+    links = re.findall(r"\]\((?!http)([^)#]+)", page.read_text("utf-8"))
+    assert [link for link in links if not (page.parent / link).exists()] == []
