@@ -2,6 +2,7 @@
 
 import math
 import numbers
+from collections.abc import Collection
 from typing import Any
 
 from torch import Tensor
@@ -37,6 +38,13 @@ def whole(name: str, value: Any, *, at_least: int) -> int:
     if not (math.isfinite(number) and number == int(number) and number >= at_least):
         raise ValueError(f"{name} must be a whole number, at least {at_least}, got {value!r}")
     return int(number)
+
+
+def choice(name: str, value: Any, options: Collection[str]) -> str:
+    """`value`, which must be one of the named options."""
+    if not isinstance(value, str) or value not in options:
+        raise ValueError(f"{name} must be one of {list(options)}, got {value!r}")
+    return value
 
 
 def _unwrap(name: str, value: Any) -> Any:
