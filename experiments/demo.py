@@ -18,7 +18,9 @@ import torchmc
 from experiments.demo_figure import Curves, save_figure
 from torchmc import diagnostics
 
-BATCH = 64
+SGD_BATCH = 64
+SAMPLER_BATCH = 650
+"""Smaller batches would heat the chain, unless `lr` were too small to explore in a minute."""
 TEMPERATURE = 1.0
 ANGLES = list(range(0, 181, 10))
 SGD_GRID = list(itertools.product([0.03, 0.1, 0.3], [1e-4, 1e-3, 1e-2]))
@@ -41,8 +43,8 @@ def network() -> nn.Module:
     return nn.Sequential(nn.Linear(64, 100), nn.ReLU(), nn.Linear(100, 10))
 
 
-def minibatches(data: Data, steps: int) -> Iterator[Data]:
-    epochs = (torch.randperm(len(data.x)).split(BATCH) for _ in itertools.count())
+def minibatches(data: Data, batch: int, steps: int) -> Iterator[Data]:
+    epochs = (torch.randperm(len(data.x)).split(batch) for _ in itertools.count())
     for rows in itertools.islice(itertools.chain.from_iterable(epochs), steps):
         yield Data(data.x[rows], data.y[rows])
 
@@ -50,10 +52,10 @@ def minibatches(data: Data, steps: int) -> Iterator[Data]:
 def sample(train: Data, steps: int) -> torchmc.Draws:
     model = network()
     sampler = torchmc.SGHMC(
-        model, lr=0.05, num_data=len(train.x), prior=Normal(0.0, 1.0), temperature=TEMPERATURE
+        model, lr=0.02, num_data=len(train.x), prior=Normal(0.0, 1.0), temperature=TEMPERATURE
     )
-    draws = torchmc.record(model, sampler, burn_in=steps // 10, thin=max(1, steps // 500))
-    for x, y in tqdm(minibatches(train, steps), "Sampling", total=steps):
+    draws = torchmc.record(model, sampler, burn_in=max(3000, steps // 5), thin=max(1, steps // 500))
+    for x, y in tqdm(minibatches(train, SAMPLER_BATCH, steps), "Sampling", total=steps):
         sampler.zero_grad()
         F.cross_entropy(model(x), y).backward()
         sampler.step()
@@ -68,7 +70,7 @@ def optimise(train: Data, steps: int, lr: float, weight_decay: float) -> nn.Modu
     model = network()
     optimizer = torch.optim.SGD(model.parameters(), lr, momentum=0.9, weight_decay=weight_decay)
     scheduler = torch.optim.lr_scheduler.CosineAnnealingLR(optimizer, steps)
-    for x, y in minibatches(train, steps):
+    for x, y in minibatches(train, SGD_BATCH, steps):
         optimizer.zero_grad()
         F.cross_entropy(model(x), y).backward()
         optimizer.step()
@@ -111,7 +113,7 @@ def report(methods: dict[str, Callable[[Tensor], Tensor]], test: Data) -> None:
 
 def main(argv: list[str] | None = None) -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--quick", action="store_true", help="a twentieth of the steps")
+    parser.add_argument("--quick", action="store_true", help="a tenth of the steps")
     parser.add_argument("--out", type=Path, default=Path("out"), help="folder for the figure")
     parser.add_argument("--seed", type=int, default=0)
     options = parser.parse_args(argv)
@@ -119,10 +121,9 @@ def main(argv: list[str] | None = None) -> None:
     torch.manual_seed(options.seed)
     train, test = load()
 
-    # Both get the same number of gradients: SGD spends them on nine trials and a final run.
-    steps = 3_000 if options.quick else 60_000
-    draws = sample(train, steps)
-    point = tuned_sgd(train, steps // (len(SGD_GRID) + 1))
+    shortening = 10 if options.quick else 1
+    draws = sample(train, 40_000 // shortening)
+    point = tuned_sgd(train, 6_000 // shortening)
 
     likelihood = torchmc.likelihoods.Categorical()
     methods = {

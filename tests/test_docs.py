@@ -5,7 +5,6 @@ from pathlib import Path
 
 import pytest
 import torch
-import torch.nn.functional as F
 from torch.utils.data import DataLoader, TensorDataset
 
 from experiments import demo
@@ -24,8 +23,8 @@ def run(page, names):
 def test_the_readme_samples_a_digit_classifier():
     train, test = demo.load()
     train = TensorDataset(*train)
-    given = {"F": F, "model": demo.network(), "train": train, "x_test": test.x}
-    names = run(ROOT / "README.md", given | {"loader": DataLoader(train, 64, shuffle=True)})
+    given = {"model": demo.network(), "train": train, "x_test": test.x}
+    names = run(ROOT / "README.md", given | {"loader": DataLoader(train, 650, shuffle=True)})
     assert torch.mean((names["probs"].argmax(-1) == test.y).float()) > 0.95
 
 

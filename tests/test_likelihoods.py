@@ -50,3 +50,10 @@ def test_targets_that_do_not_fit_are_named(likelihood, output, target, message):
 def test_the_noise_must_be_positive(std):
     with pytest.raises(ValueError, match="std"):
         Gaussian(std)
+
+
+def test_the_classes_of_an_image_must_be_pointed_out():
+    logits, labels = torch.randn(2, 3, 4, 4), torch.randint(3, (2, 4, 4))
+    with pytest.raises(ValueError, match="dim=1"):
+        Categorical()(logits, labels)
+    torch.testing.assert_close(Categorical(1)(logits, labels), F.cross_entropy(logits, labels))

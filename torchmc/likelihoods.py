@@ -28,14 +28,26 @@ class Likelihood(ABC):
 
 @dataclass(frozen=True)
 class Categorical(Likelihood):
-    """Class labels, for logits shaped [..., classes]. Each label counts as an example."""
+    """Class labels, for logits. Each label counts as an example.
+
+    `dim` holds the classes. Left out, it is the last of up to three dimensions.
+    """
+
+    dim: int | None = None
 
     def log_prob(self, output: Tensor, target: Any) -> Tensor:
         log_probs = self.log_probs(output)
         return log_probs.gather(-1, class_labels(target, log_probs).unsqueeze(-1)).squeeze(-1)
 
     def log_probs(self, output: Tensor) -> Tensor:
-        """The log probability of every class."""
+        """The log probability of every class, in the last dimension."""
+        if self.dim is not None:
+            output = output.movedim(self.dim, -1)
+        elif output.ndim > 3:
+            raise ValueError(
+                f"which dimension of outputs shaped {list(output.shape)} holds the classes? Pass "
+                "Categorical(dim=1), as F.cross_entropy has them, or Categorical(dim=-1)."
+            )
         if output.ndim == 0 or output.shape[-1] < 2:
             raise ValueError(
                 f"Categorical needs a logit for each class, but the outputs have shape "

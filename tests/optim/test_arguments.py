@@ -108,3 +108,9 @@ def test_under_torch_distributed_the_seed_must_be_given():
             build(torchmc.SGLD, network(), seed=None)
     finally:
         torch.distributed.destroy_process_group()
+
+
+def test_a_hierarchical_prior_is_refused():
+    model, log_scale = network(), torch.zeros((), requires_grad=True)
+    with pytest.raises(ValueError, match=r"prior\.scale.*in_loss"):
+        build(torchmc.SGLD, model, prior=torch.distributions.Normal(0.0, log_scale.exp()))

@@ -106,3 +106,50 @@ def test_a_chain_that_diverges_with_finite_gradients_warns():
     sampler = build(torchmc.SGLD, [torch.ones(3, requires_grad=True)], lr=2.5, num_data=1)
     with pytest.warns(torchmc.SamplingWarning):
         coast(sampler, 150)
+
+
+def shared_noise(cls, excess, size, evenly=0.05):
+    """Noise that heats one direction by `excess`, on top of some that heats all."""
+    model = torch.nn.Linear(size, 1, bias=False)
+    sampler = build(cls, model, lr=0.01, num_data=1)
+    torchmc.record(model, sampler, burn_in=20, thin=100, keep=2)
+    direction = torch.nn.functional.normalize(torch.rand(1, size))
+    unit = (2 * (1 - momentum_of(cls)) / 0.01) ** 0.5
+    for _ in range(1000):
+        noise = excess**0.5 * torch.randn(()) * direction + evenly**0.5 * torch.randn(1, size)
+        model.weight.grad = unit * noise
+        sampler.step()
+
+
+@pytest.mark.parametrize("cls", [torchmc.SGLD, torchmc.SGHMC, torchmc.SGNHT])
+@pytest.mark.parametrize("size", [200, 5000])
+def test_one_hot_direction_is_not_hidden_by_many_cool_ones(cls, size):
+    with pytest.warns(torchmc.SamplingWarning, match="one direction") as caught:
+        shared_noise(cls, 10, size)
+    assert len(caught) == 1
+    assert 5 < float(re.search(r"to (\S+) times", str(caught[0].message))[1]) < 20
+    shared_noise(cls, 0.5, size)
+
+
+def test_even_noise_in_a_large_tensor_is_no_hot_direction():
+    shared_noise(torchmc.SGLD, 0, 100_000, evenly=0.2)
+
+
+def test_a_stiff_direction_without_noise_is_not_hot():
+    model = torch.nn.Linear(3, 1, bias=False)
+    curvature = torch.tensor([1.0, 0.1, 0.01])
+    sampler = build(torchmc.SGHMC, model, lr=1.0, num_data=1, prior="in_loss")
+    torchmc.record(model, sampler, burn_in=200, thin=100)
+    for _ in range(3000):
+        model.weight.grad = curvature * model.weight.detach()
+        sampler.step()
+    assert sampler.heating < 1.25
+
+
+def test_the_advice_under_a_scheduler_is_a_starting_lr():
+    sampler = build(torchmc.SGLD, [torch.randn(100, requires_grad=True)], lr=0.1, num_data=1)
+    scheduler = torch.optim.lr_scheduler.ConstantLR(sampler, 0.01, total_iters=1000)
+    with pytest.warns(torchmc.SamplingWarning) as caught:
+        noisy_steps(sampler, 200, lambda _: [100], scheduler)
+    advice = float(re.search(r"lr=(\S+)", str(caught[0].message))[1])
+    assert advice == pytest.approx(0.1 * 0.1 / 5, rel=0.1)

@@ -130,3 +130,11 @@ def test_the_model_must_be_the_samplers():
         torchmc.record(network(), build(torchmc.SGLD, model), burn_in=0, thin=1)
     with pytest.raises(TypeError, match="SGD"):
         torchmc.record(model, torch.optim.SGD(model.parameters()), burn_in=0, thin=1)
+
+
+def test_thinning_does_not_lock_onto_a_cycle():
+    model = network()
+    sampler = build(torchmc.SGLD, model)
+    draws = torchmc.record(model, sampler, burn_in=5, thin=10)
+    train(model, sampler, 200, torchmc.CyclicalCosineLR(sampler, 20))
+    assert len(draws) == 4

@@ -36,6 +36,8 @@ class Draws:
     def __repr__(self) -> str:
         return f"Draws({len(self)} of {type(self._model).__name__})"
 
+    __iter__ = None  # Draws are reached by name.
+
     def __contains__(self, name: str) -> bool:
         return name in self.names
 

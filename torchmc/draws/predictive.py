@@ -146,7 +146,7 @@ class ClassPredictive(Predictive):
         return self._table
 
     def log_prob(self, y: Any) -> Tensor:
-        return Categorical().log_prob(self._log_probs, y)
+        return Categorical(-1).log_prob(self._log_probs, y)
 
     def accuracy(self, y: Any) -> float:
         return diagnostics.accuracy(self._table, y).item()

@@ -271,14 +271,17 @@ class MinibatchSampler(Optimizer):
         self._raise_fault(self._plan)
         for thermometer in self._thermometers:
             if found := thermometer.read():
-                warnings.warn(self._overheated(found), SamplingWarning, stacklevel=_USER_FRAME)
+                message = self._overheated(found, thermometer.block.group)
+                warnings.warn(message, SamplingWarning, stacklevel=_USER_FRAME)
 
-    def _overheated(self, found: Overheating) -> str:
+    def _overheated(self, found: Overheating, group: Group) -> str:
+        what = "one direction of the weights" if found.param is None else self.describe(found.param)
+        # Under a scheduler, the `lr` that the user can change is the starting one.
+        better = found.factor * float(group.get("initial_lr") or group["lr"])
         return (
-            f"minibatch noise heats {self.describe(found.param)} to {found.heating:.3g} times the "
-            "temperature asked for, so the draws have the wrong spread. Use "
-            f"lr={found.better_lr:.1g} or less ({found.lr / found.better_lr:.3g} times smaller), "
-            "or larger batches."
+            f"gradient noise heats {what} to {found.heating:.3g} times the temperature asked for, "
+            f"so the draws are too wide. Use lr={better:.2g} or less ({1 / found.factor:.3g} times "
+            "smaller) or, on minibatches, larger ones. Then record anew: the draws so far stay hot."
         )
 
 

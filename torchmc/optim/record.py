@@ -21,7 +21,7 @@ def record(
 
     Args:
         burn_in: the steps to pass over after the warm-up.
-        thin: the steps from one draw to the next.
+        thin: the steps from one draw to the next, counting only those that could be kept.
         keep: the most draws to hold. On reaching it, every other draw is dropped and `thin`
             doubles, so that at least half this many stay evenly spread over the run.
     """
@@ -59,15 +59,17 @@ class _Recorder:
         self.draws = Draws(model)
         self._snapshots = Snapshots(model)
         self._burn_in, self._thin, self._keep = burn_in, thin, keep
-        self._due = 0
+        self._due = self._passed_over = 0
         self._stride = 1
 
     def __call__(self, sampler: Any, *_: Any) -> None:
-        steps = sampler.steps - sampler.warmup - self._burn_in
-        if steps <= 0 or steps % self._thin:
-            return
         weight = sum(float(g["lr"]) for g in sampler.param_groups if g["temperature"] > 0)
-        if weight == 0:
+        steps = sampler.steps - sampler.warmup - self._burn_in
+        if steps <= 0:
+            return
+        # Counting steps that cannot be kept would lock the thinning onto a schedule's cycle.
+        self._passed_over += weight == 0
+        if weight == 0 or (steps - self._passed_over) % self._thin:
             return
         self._due += 1
         if self._due % self._stride == 0 and len(self.draws) == self._keep:

@@ -3,9 +3,11 @@
 The fused update reports each tensor's work (see `torchmc.dynamics.langevin`). Its average over a
 window of steps is the tensor's excess: temperature over the one asked for, less one. Gradients
 are large during burn-in too, so a hot window counts only if the weights were not travelling, and,
-until draws are being kept, only if the noise has stopped falling.
+until draws are being kept, only if the noise has stopped falling. While draws are kept, the
+noisiest single direction is watched as well.
 """
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -18,6 +20,7 @@ from torch import Tensor
 from torchmc.backends.bundle import Coefficients
 from torchmc.dynamics.langevin import diffusion
 from torchmc.optim.block import Block
+from torchmc.optim.hot_direction import HotDirection
 
 _SHORTEST, _LONGEST = 50, 3200
 """Windows double between these lengths: short for a quick warning, long for small tensors."""
@@ -31,13 +34,16 @@ _TRAVELLING = 2.0
 _PROBE_SIZE = 256
 _AIM = 0.1
 """The excess that a suggested `lr` would leave."""
+_DIRECTION_TOLERANCE, _DIRECTION_AIM = 1.5, 0.5
+"""Wider than for a tensor, as one direction is measured only to within a factor of two."""
 
 
 class Overheating(NamedTuple):
-    param: Tensor
+    """`param` is None for a single direction. `factor` times the `lr` would do."""
+
+    param: Tensor | None
     heating: float
-    lr: float
-    better_lr: float
+    factor: float
 
 
 @dataclass
@@ -63,7 +69,8 @@ class Thermometer:
         self._window = _Window(np.zeros_like(self._sizes), None)
         self._length = _SHORTEST
         self._lr = self._warned_lr = self._keep = 0.0
-        self._recording = False
+        self._direction: HotDirection | None = None
+        self._direction_excess = 0.0
 
     def count(self, rule: Coefficients, lr: float) -> None:
         window = self._window
@@ -73,6 +80,8 @@ class Thermometer:
             window.diffusion += diffusion(rule)
             window.independent += 1 - rule.keep**2
             self._keep = rule.keep
+            if self._direction:
+                self._direction.watch(rule)
         else:
             window.start = None  # The weights may now move for reasons other than diffusion.
 
@@ -80,17 +89,41 @@ class Thermometer:
         """Go on measuring the same parameters in a block made anew, say for another prior."""
         self._collect()
         self.block, self._window.start = block, None
+        self._direction = self._direction and HotDirection(block)
 
     def expect_equilibrium(self) -> None:
         """Draws are being kept: from here on, heat that is falling is heat all the same."""
-        if not self._recording:
+        if not self._direction:
             # A window that began in the burn-in must not be judged by the stricter rule.
-            self._recording, self._length = True, _SHORTEST
+            self._direction, self._length = HotDirection(self.block), _SHORTEST
             self.block.bundle.take_work()
             self._window = _Window(np.zeros_like(self._sizes), self._probe())
 
     def read(self) -> Overheating | None:
-        """Take in the work since the last call. Returns the hottest tensor, if a warning is due."""
+        """Take in the work since the last call. Returns what is hottest, if a warning is due."""
+        lr = self._window.lr / max(1, self._window.steps)
+        found = self._read_tensors() or self._read_direction(lr)
+        if not found or self._warned(lr):
+            return None
+        self._warned_lr = lr
+        return found
+
+    def _warned(self, lr: float) -> bool:
+        return self._warned_lr / 2 < lr < self._warned_lr * 2
+
+    def _read_direction(self, lr: float) -> Overheating | None:
+        if not self._direction or not lr:
+            return None
+        excess = self._direction.read(math.inf if self._warned(lr) else _DIRECTION_TOLERANCE)
+        if excess is None:
+            return None
+        earlier, self._direction_excess = self._direction_excess, excess
+        if min(earlier, excess) < _DIRECTION_TOLERANCE:
+            return None
+        excess = (earlier + excess) / 2
+        return Overheating(None, 1 + excess, _DIRECTION_AIM / excess)
+
+    def _read_tensors(self) -> Overheating | None:
         self._collect()
         window = self._window
         if window.steps < _SHORTEST or window.independent < _FEWEST_INDEPENDENT:
@@ -104,20 +137,19 @@ class Thermometer:
 
         lr = window.lr / window.steps
         guilty = hot & was_hot
-        if self.excess is not None and not self._recording:
+        if self.excess is not None and not self._direction:
             guilty &= excess * self._lr > _STILL_FALLING * self.excess * lr
         probe = self._probe() if (excess > self._tolerance).any() else None
         due = guilty.any() and not self._travelled(probe, excess)
         self.excess, self._lr = excess, lr
         self._length = _SHORTEST if turned_hot else min(2 * window.steps, _LONGEST)
         self._window = _Window(np.zeros_like(excess), probe)
-        if not due or self._warned_lr / 2 < lr < self._warned_lr * 2:
+        if not due:
             return None
-        self._warned_lr = lr
         index = int(np.argmax(excess * guilty))
         # Beyond a thousandfold, the heat is mostly its own cause, and says little about lr.
         factor = max(_AIM / excess[index], 1e-4)
-        return Overheating(self.block.params[index], 1 + excess[index], lr, lr * factor)
+        return Overheating(self.block.params[index], 1 + excess[index], factor)
 
     def _collect(self) -> None:
         work = self.block.bundle.take_work().tolist()

@@ -28,7 +28,7 @@ def elementwise(prior: Distribution) -> Distribution:
             "numbers. Sample an unconstrained parameter, such as a logarithm, and transform it "
             "in the model."
         )
-    return map_tensors(prior, lambda _, tensor: compact(tensor).clone().expand(tensor.shape))
+    return map_tensors(prior, _constant)
 
 
 def fits(prior: Distribution, shape: torch.Size) -> bool:
@@ -68,6 +68,15 @@ def map_tensors(node: Any, convert: Callable[[str, Tensor], Tensor], path: str =
     if isinstance(clone, Distribution):
         clone._validate_args = False
     return clone
+
+
+def _constant(path: str, tensor: Tensor) -> Tensor:
+    if tensor.requires_grad and not path.endswith(".loc"):
+        raise ValueError(
+            f"prior{path} requires a gradient, but a prior is a constant copy. For a hierarchical "
+            "prior, add -log_prob / num_data to the loss and pass prior='in_loss'. Else detach it."
+        )
+    return compact(tensor).clone().expand(tensor.shape)
 
 
 def _score(prior: Distribution, point: Tensor) -> Tensor:
