@@ -5,6 +5,7 @@ import numbers
 from collections.abc import Collection
 from typing import Any
 
+import torch
 from torch import Tensor
 
 
@@ -38,6 +39,15 @@ def whole(name: str, value: Any, *, at_least: int) -> int:
     if not (math.isfinite(number) and number == int(number) and number >= at_least):
         raise ValueError(f"{name} must be a whole number, at least {at_least}, got {value!r}")
     return int(number)
+
+
+def seed(value: Any) -> int:
+    """`value`, or if it is None, one from torch's global generator."""
+    if value is None:
+        return int(torch.randint(2**63 - 1, (), device="cpu"))
+    if (number := whole("seed", value, at_least=0)) >= 2**64:
+        raise ValueError(f"seed must be below 2**64, got {value}")
+    return number
 
 
 def choice(name: str, value: Any, options: Collection[str]) -> str:

@@ -1,8 +1,13 @@
 """The two ways in which a run reports trouble."""
 
+from typing import Any
+
 
 class SamplingError(RuntimeError):
     """The run cannot go on. The message names the cause and the remedy."""
+
+    draws: Any = None
+    """Those that `sample` had made by then, if any."""
 
 
 class SamplingWarning(UserWarning):

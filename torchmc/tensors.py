@@ -39,12 +39,17 @@ def class_labels(target: Any, scores: Tensor) -> Tensor:
     wrong = (labels < 0) | (labels >= scores.shape[-1])
     if given.is_floating_point():
         wrong |= labels != given
-    if wrong.any():
+    if not all_true(~wrong):
         raise ValueError(
             f"labels must be whole numbers from 0 to {scores.shape[-1] - 1}, "
             f"got {given[wrong][0].item()}"
         )
     return labels
+
+
+def all_true(conditions: Tensor) -> bool:
+    """The check that `torch.distributions` makes, which tracing knows how to defer."""
+    return bool(torch._is_all_true(conditions))
 
 
 def working_dtype(dtype: torch.dtype) -> torch.dtype:

@@ -3,19 +3,20 @@ import torch
 from torch import nn
 
 import torchmc
+from torchmc.draws.stores import Recording
 
 
 def draws_of(model, weights=(1.0, 2.0, 3.0, 4.0), spread=1.0):
     """Random draws with the given weights, and a function that runs each of them the plain way."""
-    draws, snapshots = torchmc.Draws(model), []
+    store, snapshots = Recording(), []
     for weight in weights:
         snapshots.append({n: spread * torch.randn_like(p) for n, p in model.named_parameters()})
-        draws.append(snapshots[-1], weight)
+        store.append(snapshots[-1], weight)
 
     def outputs(x):
         return torch.stack([torch.func.functional_call(model, s, x) for s in snapshots])
 
-    return draws, outputs
+    return torchmc.Draws(store, model), outputs
 
 
 @pytest.fixture

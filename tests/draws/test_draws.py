@@ -32,7 +32,7 @@ def test_an_unknown_name_is_answered_with_the_real_ones(classifier):
 
 def test_no_draws_yet():
     with pytest.raises(ValueError, match="no draws yet"):
-        torchmc.Draws(nn.Linear(3, 1)).predict(X)
+        draws_of(nn.Linear(3, 1), weights=())[0].predict(X)
 
 
 def test_predict_is_the_weighted_mean_and_variance_of_the_transformed_outputs(classifier, shares):

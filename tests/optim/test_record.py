@@ -72,7 +72,7 @@ def test_what_never_changes_is_stored_once_and_outlives_the_model():
     draws = torchmc.record(model, sampler, burn_in=0, thin=1)
     train(model, sampler, 5)
     for name in ("0.weight", "1.running_mean"):
-        assert len({id(snapshot[name]) for snapshot in draws._snapshots}) == 1
+        assert len({id(snapshot[name]) for snapshot in draws._store.snapshots()}) == 1
     assert draws["0.weight"].shape == (1, 5, 6, 4)
 
     before = draws.outputs(X)

@@ -1,40 +1,54 @@
 """The one result type."""
 
-from collections.abc import Callable
+from collections.abc import Iterable
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
+from torchmc.draws import export
 from torchmc.draws.averages import Moments, moments
 from torchmc.draws.ensemble import Ensemble, Outputs
 from torchmc.draws.predictive import Transform, predictive
-from torchmc.draws.snapshots import Snapshot
+from torchmc.draws.stores import Store
+from torchmc.draws.summary import Summary, spaced, summarise
+from torchmc.targets.data import Batch
 from torchmc.targets.inputs import batches
+from torchmc.targets.posterior import NOISE, Posterior
 from torchmc.tensors import working_dtype
 
 _CHUNK_ELEMENTS = 1 << 20
+_JUDGED_ROWS = 64
 
 
 class Draws:
-    """Weighted draws of a model's parameters and buffers, held on the CPU.
+    """Weighted draws of named values, or of a model's parameters and buffers, held on the CPU.
 
     Wherever a method takes `x`, that is a tensor, an array, a `Dataset` or a loader, or a tuple or
     dict of the model's arguments. The model runs in eval mode on its own device, and is left as it
     was. `transform` is applied to its output under each draw.
+
+    `stats` has what the kernel reported under `sample`, each as [chains, draws].
     """
 
-    def __init__(self, model: nn.Module) -> None:
-        self._model = model
-        self._snapshots: list[Snapshot] = []
-        self._weights: list[float] = []
+    def __init__(
+        self,
+        store: Store,
+        model: nn.Module | None = None,
+        posterior: Posterior | None = None,
+        stats: dict[str, Tensor] | None = None,
+        last_error: str | None = None,
+    ) -> None:
+        self._store, self._model, self._posterior = store, model, posterior
+        self.stats, self._last_error = stats or {}, last_error
 
     def __len__(self) -> int:
         """The number of draws in each chain."""
-        return len(self._snapshots)
+        return self._store.shape[1]
 
     def __repr__(self) -> str:
-        return f"Draws({len(self)} of {type(self._model).__name__})"
+        what = ", ".join(self.names) if self._model is None else type(self._model).__name__
+        return f"Draws({self._store.shape[0]} × {len(self)} of {what})"
 
     __iter__ = None  # Draws are reached by name.
 
@@ -43,30 +57,28 @@ class Draws:
 
     def __getitem__(self, name: str) -> Tensor:
         """[chains, draws, *shape], by the module's own name for a parameter or buffer."""
-        first, *rest = values = self._values(name)
-        if rest and all(value is first for value in rest):
-            return first.clone().expand(1, len(self), *first.shape)
-        return torch.stack(values).unsqueeze(0)
+        table = self._holding(name).table(name)
+        if self._store.is_constant(name):
+            return table[0, 0].clone().expand_as(table)
+        return table.clone(memory_format=torch.contiguous_format)
 
     @property
     def names(self) -> list[str]:
-        return list(self._snapshots[0]) if self._snapshots else []
+        return list(self._store.names)
 
     @property
     def weights(self) -> Tensor:
-        """[chains, draws], summing to 1. They follow `lr`, so are equal while it is constant."""
-        dtype = working_dtype(next(self._model.parameters()).dtype)
-        return torch.tensor([self._shares()], dtype=dtype, device="cpu")
+        """[chains, draws], summing to 1. A minibatch optimizer's follow its `lr`."""
+        dtype = self._dtype(self.names[0]) if len(self) else None
+        return torch.tensor(self._shares(), dtype=dtype, device="cpu").view(self._store.shape)
 
     def mean(self, name: str) -> Tensor:
         """The weighted mean."""
-        return self._average(name, lambda values: values).to(self._dtype(name))
+        return self._moments(name).mean
 
     def std(self, name: str) -> Tensor:
         """The weighted standard deviation."""
-        mean = self._average(name, lambda values: values)
-        variance = self._average(name, lambda values: (values - mean).square())
-        return variance.sqrt().to(self._dtype(name))
+        return self._moments(name).std
 
     def predict(self, x: Any, transform: Transform = None) -> Moments:
         """The weighted `.mean` and `.var` of the outputs. Memory does not grow with the draws."""
@@ -77,59 +89,117 @@ class Draws:
 
         It has `log_prob(y)` and `log_likelihood(y)`. `Categorical()` and `Bernoulli()` add `probs`,
         `uncertainty` and scores; `Gaussian(std)` adds `mean`, `std`, `uncertainty` and `interval`.
+        The likelihood defaults to that of the `Posterior`.
         """
-        return predictive(self._ensemble(), x, likelihood, transform)
+        if likelihood is None and self._posterior is not None:
+            likelihood = self._posterior.likelihood
+        return predictive(self._ensemble(), x, likelihood, transform, self._noise())
 
     def outputs(self, x: Any, transform: Transform = None) -> Tensor:
         """Every draw's output, as [chains, draws, *output]."""
+        return self._outputs(batches(x), transform)
 
-        def stack(outputs: Outputs) -> list[Tensor]:
-            # Batches are joined along the first dimension, so the draws go last for now.
-            return [torch.stack([output for output, _ in outputs]).movedim(0, -1)]
+    def summary(self, x: Any = None, transform: Transform = None) -> Summary:
+        """A printable table, and a verdict on the run.
 
-        (joined,) = self._ensemble().reduce(batches(x), stack, transform)
-        return joined.movedim(-1, 0).unsqueeze(0).contiguous()
+        A model is judged on its outputs at `x`, by default some rows of its `Posterior`'s data.
+        """
+        store, outputs = self._holding(), None
+        if x is not None:
+            outputs = self._outputs([next(batches(x))], transform, thinned=True)
+        elif self._posterior is not None:
+            outputs = self._judged_outputs(self._posterior, transform)
+        return summarise(store, self._model, outputs, self.stats, self._last_error)
 
-    def append(self, snapshot: Snapshot, weight: float) -> None:
-        """Add a draw, with a weight on any scale."""
-        self._snapshots.append(snapshot)
-        self._weights.append(weight)
-
-    def retain(self, kept: slice) -> None:
-        """Drop all draws but these."""
-        self._snapshots, self._weights = self._snapshots[kept], self._weights[kept]
+    def to_arviz(self, log_likelihood: bool = False) -> Any:
+        """ArviZ's container. `log_likelihood` adds that of each example, which its LOO needs."""
+        store = self._holding()
+        values = {name: store.table(name) for name in self.names if not store.is_constant(name)}
+        groups = {"posterior": values, "sample_stats": self.stats}
+        if log_likelihood:
+            if self._posterior is None:
+                raise ValueError("log-likelihoods need draws from sample() on a torchmc.Posterior")
+            parts = [
+                (self._pointwise(self._posterior, b), b[-1]) for b in self._posterior.batches(1)
+            ]
+            terms, targets = zip(*parts, strict=True)
+            groups["log_likelihood"] = {"y": torch.cat(terms, dim=2)}
+            if len({target.shape[1:] for target in targets}) == 1:
+                groups["observed_data"] = {"y": torch.cat(targets).squeeze(-1)}
+        return export.to_arviz(groups, self.weights)
 
     def _shares(self) -> list[float]:
-        total = sum(self._weights)
-        return [weight / total for weight in self._weights]
+        weights = self._store.weights()
+        total = sum(weights)
+        return [weight / total for weight in weights]
 
-    def _recorded(self) -> list[Snapshot]:
-        if not self._snapshots:
+    def _holding(self, name: str | None = None) -> Store:
+        if not len(self):
             raise ValueError(
                 "there are no draws yet. The first comes burn_in + thin steps after the sampler's "
                 "warm-up, and none is kept while the temperature or lr is zero."
             )
-        return list(self._snapshots)
+        if name is not None and name not in self:
+            raise KeyError(f"there are no draws of {name!r}; the names are {self.names}")
+        return self._store
 
     def _ensemble(self) -> Ensemble:
-        return Ensemble(self._model, self._recorded(), self._shares())
+        if self._model is None:
+            raise TypeError("these draws are of a Density, and have no model to predict with")
+        others = () if self._noise() is None else (NOISE,)
+        return Ensemble(self._model, self._holding().snapshots(), self._shares(), others)
 
-    def _values(self, name: str) -> list[Tensor]:
-        snapshots = self._recorded()
-        if name not in snapshots[0]:
-            raise KeyError(f"there are no draws of {name!r}; the names are {self.names}")
-        return [snapshot[name] for snapshot in snapshots]
+    def _noise(self) -> Tensor | None:
+        """Each draw's noise std, if that was sampled."""
+        sampled = self._posterior is not None and self._posterior.samples_noise
+        return self._store.table(NOISE).flatten(0, 1) if sampled else None
+
+    def _outputs(
+        self, inputs: Iterable[Any], transform: Transform, thinned: bool = False
+    ) -> Tensor:
+        def stack(outputs: Outputs) -> list[Tensor]:
+            values = [
+                output.take(spaced(output.numel()).to(output.device)) if thinned else output
+                for output, _ in outputs
+            ]
+            # Batches are joined along the first dimension, so the draws go last for now.
+            return [torch.stack(values).movedim(0, -1)]
+
+        (joined,) = self._ensemble().reduce(inputs, stack, transform)
+        joined = joined.movedim(-1, 0).unflatten(0, self._store.shape).contiguous()
+        return joined.cpu() if thinned else joined
+
+    def _judged_outputs(self, posterior: Posterior, transform: Transform) -> Tensor:
+        batch = posterior.probe(_JUDGED_ROWS)
+        args, kwargs = posterior.arguments(batch)
+
+        def identified(output: Any) -> Tensor:
+            return posterior.likelihood.identified(output, batch[-1])
+
+        return self._outputs([kwargs or args], transform or identified, thinned=True)
+
+    def _pointwise(self, posterior: Posterior, batch: Batch) -> Tensor:
+        args, kwargs = posterior.arguments(batch)
+        likelihoods = posterior.likelihood.by_draw(self._noise())
+
+        def log_prob(output: Any) -> Tensor:
+            return next(likelihoods).log_prob(output, batch[-1]).cpu()
+
+        return self._outputs([kwargs or args], log_prob)
 
     def _dtype(self, name: str) -> torch.dtype:
-        return working_dtype(self._snapshots[0][name].dtype)
+        return working_dtype(self._store.snapshots()[0][name].dtype)
 
-    def _average(self, name: str, function: Callable[[Tensor], Tensor]) -> Tensor:
-        """In float64, a few draws at a time."""
-        values = self._values(name)
+    def _moments(self, name: str) -> Moments:
+        """In float64, a few elements at a time."""
+        store = self._holding(name)
+        like = store.snapshots()[0][name]
+        mean, variance = like.double().flatten().clone(), like.new_zeros(like.numel()).double()
         shares = torch.tensor(self._shares(), dtype=torch.float64, device="cpu")
-        count = max(1, _CHUNK_ELEMENTS // max(1, values[0].numel()))
-        total = torch.zeros_like(values[0], dtype=torch.float64)
-        for start in range(0, len(values), count):
-            chunk = torch.stack(values[start : start + count]).double()
-            total += torch.tensordot(shares[start : start + count], function(chunk), dims=1)
-        return total
+        count = 0 if store.is_constant(name) else like.numel()
+        width = max(4096, _CHUNK_ELEMENTS // len(shares))
+        for elements in torch.arange(count, device="cpu").split(width):
+            values = store.table(name, elements).flatten(0, 1).double()
+            mean[elements] = shares @ values
+            variance[elements] = shares @ (values - mean[elements]).square()
+        return Moments(*(t.view(like.shape).to(self._dtype(name)) for t in (mean, variance)))

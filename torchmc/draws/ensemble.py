@@ -1,6 +1,6 @@
 """Runs a model under each of a fixed set of draws."""
 
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any, TypeVar
@@ -8,8 +8,9 @@ from typing import Any, TypeVar
 import torch
 from torch import Tensor, nn
 
-from torchmc.draws.snapshots import Snapshot, named_tensors
+from torchmc.draws.snapshots import Snapshot
 from torchmc.targets.inputs import arguments_for
+from torchmc.targets.lending import borrowed
 
 Result = TypeVar("Result")
 Outputs = Iterator[tuple[Tensor, float]]
@@ -18,15 +19,12 @@ Outputs = Iterator[tuple[Tensor, float]]
 
 @dataclass(frozen=True)
 class Ensemble:
-    """Lends the draws to the user's own model, in eval mode, and leaves it as it was.
-
-    Swapping the tensors' data works for every module that trains, which neither a deep copy nor
-    `torch.func.functional_call` does.
-    """
+    """Lends the draws to the user's own model. `others` names their values that are not its."""
 
     model: nn.Module
     snapshots: Sequence[Snapshot]
     weights: Sequence[float]
+    others: Collection[str] = ()
 
     def reduce(
         self,
@@ -64,27 +62,19 @@ class Ensemble:
 
     @contextmanager
     def _borrowed(self) -> Iterator[Callable[[Snapshot], None]]:
-        live = named_tensors(self.model)
-        own = {name: tensor.data for name, tensor in live.items()}
-        modes = {module: module.training for module in self.model.modules()}
-        loaded: Snapshot = {}
+        with borrowed(self.model) as live:
+            forms = {name: (tensor.device, tensor.dtype) for name, tensor in live.items()}
+            loaded: Snapshot = {}
 
-        def load(snapshot: Snapshot) -> None:
-            for name, value in snapshot.items():
-                if loaded.get(name) is not value:
-                    live[name].data = value.to(own[name].device, own[name].dtype, copy=True)
-            loaded.update(snapshot)
+            def load(snapshot: Snapshot) -> None:
+                for name, value in snapshot.items():
+                    if name in live and loaded.get(name) is not value:
+                        live[name].data = value.to(*forms[name], copy=True)
+                loaded.update(snapshot)
 
-        if missing := [name for name in self.snapshots[0] if name not in live]:
-            raise ValueError(f"the model no longer has {missing[:3]}, which the draws hold")
-        try:
-            self.model.eval()
+            if missing := [n for n in self.snapshots[0] if n not in live and n not in self.others]:
+                raise ValueError(f"the model no longer has {missing[:3]}, which the draws hold")
             yield load
-        finally:
-            for name, tensor in live.items():
-                tensor.data = own[name]
-            for module, training in modes.items():
-                module.training = training
 
 
 def _copied(value: Any) -> Any:

@@ -1,21 +1,20 @@
 """The posterior predictive: a mixture, over the draws, of the likelihood at each one's output."""
 
 from collections.abc import Callable, Iterator
-from functools import partial
 from itertools import chain
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
+from torch.distributions import Distribution
 
 from torchmc import arguments, diagnostics
 from torchmc.draws.averages import log_mean_exp, moments
 from torchmc.draws.ensemble import Ensemble, Outputs
-from torchmc.likelihoods import Bernoulli, Categorical, Gaussian, Likelihood, log_prob_by
+from torchmc.likelihoods import Bernoulli, Categorical, Gaussian, Likelihood, as_likelihood
 from torchmc.targets.inputs import batches
-from torchmc.tensors import as_tensor
+from torchmc.tensors import as_tensor, working_dtype
 
-LogProb = Callable[[Tensor, Tensor], Tensor]
 Transform = Callable[[Any], Any] | None
 
 _MOST_PASSES, _QUANTILE_POINTS = 12, 17
@@ -35,15 +34,26 @@ class Uncertainty(NamedTuple):
 class Predictive:
     """Under any likelihood. It keeps the inputs, and runs the draws again for each question."""
 
-    def __init__(self, ensemble: Ensemble, x: Any, log_prob: LogProb, transform: Transform) -> None:
+    def __init__(
+        self,
+        ensemble: Ensemble,
+        x: Any,
+        likelihood: Likelihood,
+        transform: Transform,
+        noise_stds: Tensor | None = None,
+    ) -> None:
         self._ensemble, self._x = ensemble, list(x) if isinstance(x, Iterator) else x
-        self._log_prob, self._transform = log_prob, transform
+        self._likelihood, self._transform, self._noise_stds = likelihood, transform, noise_stds
 
     def log_prob(self, y: Any) -> Tensor:
         """The log predictive density of each example's target."""
 
         def mixture(outputs: Outputs, targets: Tensor) -> Tensor:
-            return log_mean_exp((self._log_prob(out, targets), weight) for out, weight in outputs)
+            pairs = zip(outputs, self._likelihood.by_draw(self._noise_stds), strict=False)
+            return log_mean_exp(
+                (own.log_prob(out, targets).to(working_dtype(out.dtype)), weight)
+                for (out, weight), own in pairs
+            )
 
         return self._against(torch.atleast_1d(as_tensor(y)), mixture)
 
@@ -73,12 +83,21 @@ class GaussianPredictive(Predictive):
     """`mean`, `var` and `std` include the observation noise; `uncertainty` splits `var`."""
 
     def __init__(
-        self, ensemble: Ensemble, x: Any, likelihood: Gaussian, transform: Transform
+        self,
+        ensemble: Ensemble,
+        x: Any,
+        likelihood: Gaussian,
+        transform: Transform,
+        noise_stds: Tensor | None,
     ) -> None:
-        super().__init__(ensemble, x, likelihood.log_prob, transform)
-        self._noise = likelihood.std
+        super().__init__(ensemble, x, likelihood, transform, noise_stds)
         self.mean, spread = ensemble.reduce(batches(self._x), moments, transform)
-        self.uncertainty = Uncertainty(torch.full_like(spread, self._noise**2), spread)
+        weights = spread.new_tensor(ensemble.weights)
+        if noise_stds is None or not isinstance(likelihood.std, Distribution):
+            noise_stds = torch.full_like(weights, likelihood.fixed_std)
+        self._noise = noise_stds.to(spread)
+        noise = torch.tensordot(weights, self._noise.square(), dims=1)
+        self.uncertainty = Uncertainty(noise.expand_as(spread).clone(), spread)
         self.var = self.uncertainty.total
         self.std = self.var.sqrt()
 
@@ -94,8 +113,8 @@ class GaussianPredictive(Predictive):
 
         def mass_below(outputs: Outputs, points: Tensor) -> Tensor:
             total = torch.zeros_like(points)
-            for output, weight in outputs:
-                scores = (points - output[..., None, None] * sign) / self._noise
+            for (output, weight), noise in zip(outputs, self._noise, strict=True):
+                scores = (points - output[..., None, None] * sign) / noise[..., None, None]
                 total.add_(torch.special.log_ndtr(scores).exp_(), alpha=weight)
             return total
 
@@ -122,7 +141,7 @@ class ClassPredictive(Predictive):
     def __init__(
         self, ensemble: Ensemble, x: Any, likelihood: Categorical | Bernoulli, transform: Transform
     ) -> None:
-        super().__init__(ensemble, x, likelihood.log_prob, transform)
+        super().__init__(ensemble, x, likelihood, transform)
 
         def mix(outputs: Outputs) -> tuple[Tensor, Tensor]:
             entropy: Any = 0.0
@@ -177,23 +196,17 @@ class BinaryPredictive(ClassPredictive):
         return super().brier_score(y) / 2
 
 
-def predictive(ensemble: Ensemble, x: Any, likelihood: Any, transform: Transform) -> Predictive:
-    """The predictive that suits the likelihood."""
+def predictive(
+    ensemble: Ensemble, x: Any, likelihood: Any, transform: Transform, noise_stds: Tensor | None
+) -> Predictive:
+    """The predictive that suits the likelihood. `noise_stds` has each draw's, if it was sampled."""
     if isinstance(likelihood, Categorical):
         return ClassPredictive(ensemble, x, likelihood, transform)
     if isinstance(likelihood, Bernoulli):
         return BinaryPredictive(ensemble, x, likelihood, transform)
     if isinstance(likelihood, Gaussian):
-        return GaussianPredictive(ensemble, x, likelihood, transform)
-    if isinstance(likelihood, Likelihood):
-        return Predictive(ensemble, x, likelihood.log_prob, transform)
-    if callable(likelihood) and not isinstance(likelihood, type):
-        return Predictive(ensemble, x, partial(log_prob_by, likelihood), transform)
-    raise (ValueError if likelihood is None else TypeError)(
-        "predictive needs the likelihood that the loss stood for: Categorical(), Bernoulli() or "
-        "Gaussian(std) from torchmc.likelihoods, or a function from (output, target) to "
-        f"log-likelihoods. Got {likelihood!r}."
-    )
+        return GaussianPredictive(ensemble, x, likelihood, transform, noise_stds)
+    return Predictive(ensemble, x, as_likelihood(likelihood), transform)
 
 
 def _entropy(log_probs: Tensor) -> Tensor:

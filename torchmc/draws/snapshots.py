@@ -1,13 +1,13 @@
 """Copies of a model's parameters and buffers, on the CPU and free of any graph."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping
 
 import psutil
 import torch
 from torch import Tensor, nn
 
 from torchmc.errors import SamplingError
-from torchmc.tensors import working_dtype
+from torchmc.targets.lending import named_tensors
 
 Snapshot = dict[str, Tensor]
 """Values by the module's own names. Snapshots share the tensors that did not change."""
@@ -16,18 +16,17 @@ _CHECK_BYTES = 1 << 24
 """Memory taken between two looks at what is left."""
 
 
-def named_tensors(model: nn.Module) -> dict[str, Tensor]:
-    return {**dict(model.named_parameters()), **dict(model.named_buffers())}
-
-
-def check_room(tensors: Iterable[Tensor], draws: int, error: type[Exception]) -> None:
-    """Raise `error` unless that many more draws fit in memory, with a tenth of it to spare."""
-    needed = draws * sum(t.numel() * working_dtype(t.dtype).itemsize for t in tensors)
+def check_room(
+    needed: int,
+    error: type[Exception],
+    remedy: str = "Hold fewer, with a smaller keep= or a larger thin=.",
+) -> None:
+    """Raise `error` unless that many more bytes fit in memory, with a tenth of it to spare."""
     available = psutil.virtual_memory().available
     if needed > 0.9 * available - 4 * _CHECK_BYTES:
         raise error(
-            f"{draws} more draw(s) would take {needed / 1e9:.3g} GB, and {available / 1e9:.3g} GB "
-            "of memory is free. Hold fewer, with a smaller keep= or a larger thin=."
+            f"the draws would take {needed / 1e9:.3g} GB more, and {available / 1e9:.3g} GB of "
+            f"memory is free. {remedy}"
         )
 
 
@@ -48,9 +47,10 @@ class Snapshots:
             for name, tensor in live.items()
             if tensor in sampled or not self._unchanged(name, tensor)
         }
-        self._unchecked += sum(tensor.nbytes for tensor in changed.values())
+        size = sum(tensor.nbytes for tensor in changed.values())
+        self._unchecked += size
         if self._unchecked >= _CHECK_BYTES:
-            check_room(changed.values(), 1, SamplingError)
+            check_room(size, SamplingError)
             self._unchecked = 0
         self._last = {
             name: changed[name].detach().to("cpu", copy=True)

@@ -1,1 +1,1 @@
-"""The mathematics of each update, free of devices and of `torch.optim`."""
+"""The mathematics of each update, free of devices, models and `torch.optim`."""

@@ -14,14 +14,14 @@ from torchmc.targets import priors
 Group = dict[str, Any]
 """An entry of `Optimizer.param_groups`."""
 
-RUN_KEYS = ("sampler", "format", "num_data", "seed", "step", "warmup")
+RUN_KEYS = ("sampler", "format", "num_data", "seed", "step", "warmup", "kernel", "batch_sizes")
 """The same in every group. They live there as every way to save an optimizer keeps groups."""
 
 _LABEL_KEYS = ("name", "initial_lr")
 _DTYPES = (torch.float64, torch.float32, torch.bfloat16, torch.float16)
 
 
-def complete(given: Group, defaults: Group) -> Group:
+def complete(given: Group, defaults: Group, bounded: bool) -> Group:
     """A new group: the user's settings over the defaults, with each parameter listed once."""
     if not isinstance(given, dict):
         raise TypeError(f"a parameter group must be a dict, got {type(given).__name__}")
@@ -36,11 +36,11 @@ def complete(given: Group, defaults: Group) -> Group:
         group["weight_decay"] = 0.0
     group["lr"] = arguments.real("lr", group["lr"], at_least=0)
     group["temperature"] = arguments.real("temperature", group["temperature"], at_least=0)
-    settle_prior(group)
+    settle_prior(group, bounded)
     return group
 
 
-def settle_prior(group: Group) -> None:
+def settle_prior(group: Group, bounded: bool = False) -> None:
     """Check that the group states its prior in exactly one way, and take a private copy of it."""
     prior = group["prior"]
     decay = arguments.real("weight_decay", group["weight_decay"] or 0.0, at_least=0)
@@ -50,7 +50,7 @@ def settle_prior(group: Group) -> None:
     if prior is not None and decay:
         raise ValueError("weight_decay is a prior too: give prior= or weight_decay=, not both")
     if isinstance(prior, Distribution):
-        group["prior"] = priors.elementwise(prior)
+        group["prior"] = priors.elementwise(prior, bounded and not group["anchored"])
     elif prior is not None and not (isinstance(prior, str) and prior == "in_loss"):
         error = ValueError if isinstance(prior, str) else TypeError
         raise error(f"prior={prior!r} is not understood. Give one of: {ways}.")

@@ -2,21 +2,24 @@
 
 from typing import Any
 
-from torch import Tensor, nn
+from torch import nn
 
 from torchmc import arguments
 from torchmc.draws.draws import Draws
 from torchmc.draws.snapshots import Snapshots, check_room
-from torchmc.optim.minibatch import MinibatchSampler
+from torchmc.draws.stores import Recording
+from torchmc.optim.sampler import Sampler
+from torchmc.tensors import working_dtype
 
 
 def record(
-    model: nn.Module, sampler: MinibatchSampler, *, burn_in: int, thin: int, keep: int | None = None
+    model: nn.Module, sampler: Sampler, *, burn_in: int, thin: int, keep: int | None = None
 ) -> Draws:
     """Keep draws of `model` as `sampler` steps, in a `Draws` that fills as the loop runs.
 
     Nothing is kept during the sampler's warm-up, or while its temperature or `lr` is zero. A draw
-    is weighted by the `lr` that made it. Steps are the sampler's own count, so a resumed sampler
+    of a minibatch sampler is weighted by the `lr` that made it.
+    Steps are the sampler's own count, so a resumed sampler
     does not burn in again.
 
     Args:
@@ -25,7 +28,7 @@ def record(
         keep: the most draws to hold. On reaching it, every other draw is dropped and `thin`
             doubles, so that at least half this many stay evenly spread over the run.
     """
-    if not isinstance(model, nn.Module) or not isinstance(sampler, MinibatchSampler):
+    if not isinstance(model, nn.Module) or not isinstance(sampler, Sampler):
         raise TypeError(
             "record takes an nn.Module and a torchmc sampler, got "
             f"{type(model).__name__} and {type(sampler).__name__}"
@@ -45,25 +48,27 @@ class _Recorder:
     """The step hook."""
 
     def __init__(
-        self, model: nn.Module, sampler: MinibatchSampler, burn_in: int, thin: int, keep: int | None
+        self, model: nn.Module, sampler: Sampler, burn_in: int, thin: int, keep: int | None
     ) -> None:
-        names: dict[Tensor, str] = {param: name for name, param in model.named_parameters()}
+        held = set(model.parameters())
         sampled = [p for group in sampler.param_groups for p in group["params"] if p.requires_grad]
-        if strangers := [sampler.describe(param) for param in sampled if param not in names]:
+        if strangers := [sampler.describe(param) for param in sampled if param not in held]:
             raise ValueError(
                 f"the sampler moves {', '.join(strangers[:3])}, which the model does not hold, so "
                 "draws would be incomplete. Pass a module that holds every sampled parameter."
             )
-        check_room(sampled, keep or 1, ValueError)
-        sampler.names = names
-        self.draws = Draws(model)
+        size = sum(param.numel() * working_dtype(param.dtype).itemsize for param in sampled)
+        check_room(size * (keep or 1), ValueError)
+        sampler.attach(model)
+        self._store = Recording()
+        self.draws = Draws(self._store, model)
         self._snapshots = Snapshots(model)
         self._burn_in, self._thin, self._keep = burn_in, thin, keep
         self._due = self._passed_over = 0
         self._stride = 1
 
     def __call__(self, sampler: Any, *_: Any) -> None:
-        weight = sum(float(g["lr"]) for g in sampler.param_groups if g["temperature"] > 0)
+        weight = sampler.weight()
         steps = sampler.steps - sampler.warmup - self._burn_in
         if steps <= 0:
             return
@@ -74,6 +79,6 @@ class _Recorder:
         self._due += 1
         if self._due % self._stride == 0 and len(self.draws) == self._keep:
             self._stride *= 2
-            self.draws.retain(slice(1, None, 2))
+            self._store.retain(slice(1, None, 2))
         if self._due % self._stride == 0:
-            self.draws.append(self._snapshots.take(sampler.draw()), weight)
+            self._store.append(self._snapshots.take(sampler.draw()), weight)

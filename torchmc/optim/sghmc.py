@@ -14,7 +14,8 @@ from torchmc.backends.bundle import Coefficients
 from torchmc.dynamics import langevin, thermostat
 from torchmc.optim.block import Block
 from torchmc.optim.groups import Group
-from torchmc.optim.minibatch import MinibatchSampler, Options
+from torchmc.optim.minibatch import MinibatchSampler
+from torchmc.optim.sampler import Options
 
 
 class SGHMC(MinibatchSampler):
@@ -22,7 +23,7 @@ class SGHMC(MinibatchSampler):
 
     `torchmc.dynamics.langevin.underdamped` states the update. `momentum` is the share of the
     velocity that survives a step; at temperature 0 this is `torch.optim.SGD` with that momentum.
-    The other arguments are those of `MinibatchSampler`.
+    The other arguments are those of `Sampler`.
     """
 
     def __init__(

@@ -14,7 +14,8 @@ from torchmc.backends.bundle import Coefficients
 from torchmc.dynamics import langevin, preconditioner
 from torchmc.optim.block import Block
 from torchmc.optim.groups import Group
-from torchmc.optim.minibatch import MinibatchSampler, Options
+from torchmc.optim.minibatch import MinibatchSampler
+from torchmc.optim.sampler import Options
 
 
 class SGLD(MinibatchSampler):
@@ -23,7 +24,7 @@ class SGLD(MinibatchSampler):
         θ ← θ − lr·∇U/N + sqrt(2·lr·temperature/N)·ξ
 
     N is `num_data`, and the paper's ε is 2·lr/N. At temperature 0 this is `torch.optim.SGD`.
-    The arguments are those of `MinibatchSampler`.
+    The arguments are those of `Sampler`.
     """
 
     def _rule(self, group: Group, lr: float, tau: float) -> Coefficients:
@@ -37,7 +38,7 @@ class PSGLD(SGLD):
 
     G is 1 for a weight whose gradients have the average size in its group, and at most 100. It
     is learnt in the first `warmup` steps and then frozen, since a moving G biases the draws.
-    The other arguments are those of `MinibatchSampler`.
+    The other arguments are those of `Sampler`.
     """
 
     def __init__(

@@ -1,1 +1,1 @@
-"""What a posterior is made of: priors, and data in the forms that users have it."""
+"""What is sampled: densities, posteriors, their priors and data, and their gradients."""

@@ -1,16 +1,18 @@
-"""Elementwise priors from `torch.distributions`."""
+"""Priors from `torch.distributions`."""
 
 import copy
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch.distributions import Distribution, Independent, Transform, constraints
 
+from torchmc.tensors import working_dtype
 
-def elementwise(prior: Distribution) -> Distribution:
-    """A private copy of `prior`, checked to be a density for single, unbounded weights.
+
+def elementwise(prior: Distribution, bounded: bool = False) -> Distribution:
+    """A private copy of `prior`, checked to be a density for single weights, unbounded unless said.
 
     It is a copy so that `Normal(weight, 0.1)` stays where the weight was.
     """
@@ -22,7 +24,7 @@ def elementwise(prior: Distribution) -> Distribution:
             f"the prior {name} is over vectors of shape {tuple(prior.event_shape)}, but prior= "
             "applies elementwise. Add -log_prob / num_data to the loss and pass prior='in_loss'."
         )
-    if not _is_real(_support(prior)):
+    if support(prior).is_discrete or not (bounded or is_real(support(prior))):
         raise ValueError(
             f"the prior {name} is bounded or discrete, and these samplers move over all real "
             "numbers. Sample an unconstrained parameter, such as a logarithm, and transform it "
@@ -31,10 +33,49 @@ def elementwise(prior: Distribution) -> Distribution:
     return map_tensors(prior, _constant)
 
 
+class JointPrior:
+    """Independent priors on named values. `centers` shifts some of them."""
+
+    def __init__(
+        self,
+        priors: Mapping[str, Distribution],
+        like: Mapping[str, Tensor],
+        centers: Mapping[str, Tensor] | None = None,
+    ) -> None:
+        self._centers = centers or {}
+        self._terms: dict[Any, tuple[Distribution, list[str]]] = {}
+        self.supports = {}
+        for name, prior in priors.items():
+            if not isinstance(prior, Distribution):
+                raise TypeError(
+                    f"the prior of {name!r} must be a torch distribution, got {prior!r}"
+                )
+            if not fits(prior, like[name].shape):
+                raise ValueError(
+                    f"a prior of shape {list(prior.batch_shape + prior.event_shape)} does not fit "
+                    f"{name!r}, of shape {list(like[name].shape)}: give it a prior of its own"
+                )
+            self.supports[name] = support(placed := _placed(prior, like[name]))
+            # Values that share a scalar prior go to it in one call.
+            key = name if prior.batch_shape + prior.event_shape else (id(prior), like[name].dtype)
+            self._terms.setdefault(key, (placed, []))[1].append(name)
+
+    def log_prob(self, values: Mapping[str, Tensor]) -> Tensor | float:
+        terms = []
+        for prior, names in self._terms.values():
+            parts = [
+                values[n] - self._centers[n] if n in self._centers else values[n] for n in names
+            ]
+            joined = parts[0] if len(parts) == 1 else torch.cat([p.reshape(-1) for p in parts])
+            terms.append(prior.log_prob(joined).sum(dtype=torch.float64))
+        return sum(terms[1:], terms[0]) if terms else 0.0
+
+
 def fits(prior: Distribution, shape: torch.Size) -> bool:
     """Whether the prior broadcasts to `shape`."""
-    pairs = zip(reversed(prior.batch_shape), reversed(shape), strict=False)
-    return len(prior.batch_shape) <= len(shape) and all(own in (1, other) for own, other in pairs)
+    own = prior.batch_shape + prior.event_shape
+    pairs = zip(reversed(own), reversed(shape), strict=False)
+    return len(own) <= len(shape) and all(size in (1, other) for size, other in pairs)
 
 
 def scores(prior: Distribution, points: Sequence[Tensor]) -> Sequence[Tensor]:
@@ -70,6 +111,16 @@ def map_tensors(node: Any, convert: Callable[[str, Tensor], Tensor], path: str =
     return clone
 
 
+def _placed(prior: Distribution, like: Tensor) -> Distribution:
+    """A constant copy, on the device and in the precision of `like`."""
+
+    def convert(path: str, tensor: Tensor) -> Tensor:
+        dtype = working_dtype(like.dtype) if tensor.is_floating_point() else tensor.dtype
+        return _constant(path, tensor).to(like.device, dtype)
+
+    return map_tensors(prior, convert)
+
+
 def _constant(path: str, tensor: Tensor) -> Tensor:
     if tensor.requires_grad and not path.endswith(".loc"):
         raise ValueError(
@@ -85,13 +136,13 @@ def _score(prior: Distribution, point: Tensor) -> Tensor:
         return torch.autograd.grad(prior.log_prob(point).sum(), point)[0]
 
 
-def _support(prior: Distribution) -> constraints.Constraint | None:
+def support(prior: Distribution) -> Any:
     try:
-        return prior.support
+        return prior.support or constraints.real
     except NotImplementedError:  # A user's own class need define nothing but `log_prob`.
         return constraints.real
 
 
-def _is_real(support: constraints.Constraint | None) -> bool:
-    inner = getattr(support, "base_constraint", None)
-    return _is_real(inner) if inner else isinstance(support, type(constraints.real))
+def is_real(constraint: Any) -> bool:
+    inner = getattr(constraint, "base_constraint", None)
+    return is_real(inner) if inner else isinstance(constraint, type(constraints.real))

@@ -1,0 +1,135 @@
+"""Schedules the tuning of a kernel over its warm-up."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from torchmc.adaptation.length import MOST_STEPS, Length
+from torchmc.adaptation.metric import Window
+from torchmc.adaptation.step_size import StepSize
+from torchmc.dynamics import metrics
+from torchmc.dynamics.point import Point
+from torchmc.kernels.hmc import HMC
+from torchmc.kernels.kernel import Info, Kernel, TunedKernel, Tuning
+
+_UNTUNED_STEPS = 8
+"""The mean length of HMC's trajectory, when it is neither given nor tuned."""
+_LAST_SHARE = 0.15
+"""The end of the warm-up, in which the metric is fixed and the step size settles."""
+_CAUTION, _LAST_CAUTION = 0.1, 0.25
+_PARTS = ("_step_size", "_window", "_length")
+
+
+class Warmup:
+    """Holds the `tuning`, which `observe` changes for `steps` transitions, and never after.
+
+    The metric is estimated anew from each of a series of growing windows.
+    """
+
+    def __init__(
+        self, kernel: Kernel, position: Tensor, steps: int, first_step: float | None = None
+    ) -> None:
+        self._kernel, self._steps, self._count = kernel, steps, 0
+        self._step_size: StepSize | None = None
+        self._window: Window | None = None
+        self._length: Length | None = None
+        self._dim = position.shape[1]
+        step = torch.ones_like(position[:, :1])
+        if isinstance(kernel, TunedKernel):
+            step *= kernel.step_size or first_step or kernel.first_step_size(self._dim)
+        length = getattr(kernel, "steps", None) or _UNTUNED_STEPS
+        self.tuning = Tuning(step, metrics.Diagonal(position.new_ones(1, 1)), length)
+        if not isinstance(kernel, TunedKernel) or not steps:
+            return
+        if kernel.step_size is None:
+            aim = kernel.target_acceptance or kernel.best_acceptance(self._dim)
+            self._step_size = StepSize(step[:, 0], aim)
+        if kernel.tunes_metric:
+            self._form, self._fisher = _metric_kind(kernel, self._dim)
+            self._ends = _window_ends(steps, self._fisher)
+            self._open_window()
+        if isinstance(kernel, HMC) and kernel.steps is None:
+            self._length = Length(position)
+
+    def observe(self, before: Any, after: Any, info: Info) -> None:
+        """Learn from a transition between two states."""
+        self._count += 1
+        step, metric, length = self.tuning
+        last = self._count == self._steps
+        if self._length:
+            self._observe_length(self._length, before, info)
+        if self._step_size:
+            self._step_size.observe(info.stats["acceptance"])
+        if self._window:
+            self._window.observe(after)
+            if self._count in self._ends:
+                if self._count != self._ends[0] or self._fisher:
+                    metric = self._window.metric(metric)
+                self._open_window()
+                if self._step_size:
+                    caution = _CAUTION if self._window else _LAST_CAUTION
+                    self._step_size.restart(self._step_size.settled, caution)
+        if self._step_size:
+            size = self._step_size.settled if last else self._step_size.current
+            step = size.unsqueeze(-1).to(step.dtype)
+        if self._length:
+            time = self._length.settled if last else self._length.current
+            # Early steps can be tiny, and long trajectories are wasted until there is a metric.
+            length = min(max(1.0, time / step.median().item()), MOST_STEPS, 4 + self._count)
+        self.tuning = Tuning(step, metric, length)
+        if last:
+            self._step_size = self._window = self._length = None
+
+    def state_dict(self) -> dict[str, Any]:
+        step, metric, length = self.tuning
+        parts = {name: dict(vars(part)) for name in _PARTS if (part := getattr(self, name))}
+        return {"count": self._count, "tuning": [step, list(metric), length], "parts": parts}
+
+    def load_state_dict(self, saved: dict[str, Any]) -> None:
+        """Into a new warm-up of the same kernel."""
+        step, metric, length = saved["tuning"]
+        self._count = saved["count"]
+        self.tuning = Tuning(step, metrics.from_tensors(metric), length)
+        for name in _PARTS:
+            if name in saved["parts"]:
+                vars(getattr(self, name)).update(saved["parts"][name])
+            else:
+                setattr(self, name, None)
+
+    def _open_window(self) -> None:
+        ends = [end for end in self._ends if end > self._count]
+        self._window = None
+        if ends:
+            self._window = Window(self._form, self._fisher, ends[0] - self._count, self._dim)
+
+    def _observe_length(self, length: Length, before: Point, info: Info) -> None:
+        assert info.end is not None
+        step, metric, mean_steps = self.tuning
+        length.observe(
+            before.position,
+            info.end.point.position,
+            metric.push(info.end.momentum),
+            info.stats["acceptance"],
+            share=info.stats["steps"][0].item() / mean_steps,
+            step=step.median().item(),
+        )
+
+
+def _metric_kind(kernel: TunedKernel, dim: int) -> tuple[str, bool]:
+    """The form of the metric, and whether gradients help to estimate it."""
+    fisher = kernel.estimator == "fisher" or (kernel.estimator == "auto" and kernel.uses_gradient)
+    if kernel.metric != "auto":
+        return kernel.metric, fisher
+    if not kernel.uses_gradient:
+        return ("dense" if dim <= 5 else "diagonal"), fisher
+    return ("dense" if dim <= 64 else "low_rank" if dim <= 1000 else "diagonal"), fisher
+
+
+def _window_ends(steps: int, fisher: bool) -> list[int]:
+    """Draws alone need longer windows, and the first, spent arriving, is passed over."""
+    shortest, growth = (10, 1.4) if fisher else (25, 2.0)
+    ends = [steps - max(10, round(_LAST_SHARE * steps))]
+    while (earlier := min(round(ends[-1] / growth), ends[-1] - shortest)) >= shortest:
+        ends.append(earlier)
+    return ends[::-1] if ends[0] >= shortest else []

@@ -1,0 +1,86 @@
+"""What is wrong with a run, in words, each with its figure and a remedy."""
+
+from collections.abc import Mapping
+from typing import NamedTuple
+
+from torch import Tensor
+
+from torchmc.diagnostics.columns import FEWEST_DRAWS
+from torchmc.diagnostics.convergence import bfmi
+
+RHAT_LIMIT = 1.01
+ESS_PER_CHAIN, ESS_IN_ALL = 100, 400
+"""Either is enough."""
+
+_LOW_ACCEPTANCE, _HIGH_ACCEPTANCE = 0.08, 0.997
+_CUT_SHORT_SHARE = 0.1
+_LOW_BFMI, _BFMI_DRAWS = 0.3, 100
+
+
+class Remedies(NamedTuple):
+    """How the user gets a smaller step, and a larger one."""
+
+    smaller_step: str
+    larger_step: str
+
+
+def transition_faults(
+    stats: Mapping[str, Tensor], remedies: Remedies, last_error: str | None
+) -> dict[str, str]:
+    """By kind, from a kernel's statistics, each [chains, draws]."""
+    if not stats:
+        return {}
+    faults = {}
+    acceptance, divergent = stats["acceptance"].mean(1), stats["divergent"]
+    if (lowest := acceptance.min().item()) < _LOW_ACCEPTANCE:
+        faults["low acceptance"] = (
+            f"The acceptance is as low as {lowest:.2g}, so the step is too large and the chain is "
+            f"all but stuck. {remedies.smaller_step}"
+        )
+    elif lowest > _HIGH_ACCEPTANCE and "depth" not in stats:
+        faults["high acceptance"] = (
+            f"The acceptance is {lowest:.4f}, so the step is far too small. {remedies.larger_step}"
+        )
+    # A random walk that steps outside the support has lost nothing but the step.
+    if "energy" in stats and divergent.any():
+        faults["divergences"] = (
+            f"{int(divergent.sum())} of {divergent.numel()} transitions diverged, so a narrow part "
+            f"of the target may be missing. {remedies.smaller_step} A bounded value needs its "
+            "constraint, and a funnel its non-centred form."
+        ) + (f" The last error in the density was {last_error}" if last_error else "")
+    if "cut_short" in stats and (share := stats["cut_short"].double().mean()) > _CUT_SHORT_SHARE:
+        faults["depth"] = (
+            f"{share:.0%} of the trajectories reached max_depth before turning, so the chain moves "
+            f"slowly. Raise max_depth. {remedies.larger_step}"
+        )
+    has_energies = "energy" in stats and divergent.shape[1] >= _BFMI_DRAWS
+    if has_energies and (lowest := bfmi(stats["energy"]).min().item()) < _LOW_BFMI:
+        faults["energy"] = (
+            f"E-BFMI is {lowest:.2f}, below {_LOW_BFMI}, so the tails are explored slowly. "
+            "Reparameterise the scales, or use a lighter-tailed prior."
+        )
+    return faults
+
+
+def mixing_faults(judged: Mapping[str, tuple[float, float]], chains: int, draws: int) -> list[str]:
+    """From the worst R-hat and the least ESS of each named quantity."""
+    if draws < FEWEST_DRAWS:
+        return [f"{draws} draws a chain are too few to judge: make more."]
+    if broken := [name for name, (rhat, _) in judged.items() if rhat != rhat]:
+        return [f"There are NaN or infinite values in {', '.join(broken)}."]
+    if stuck := [name for name, (_, ess) in judged.items() if ess == 0]:
+        return [f"A chain never moved in {', '.join(stuck)}: use a smaller step."]
+    faults = []
+    name = max(judged, key=lambda name: judged[name][0])
+    if (rhat := judged[name][0]) > RHAT_LIMIT:
+        faults.append(
+            f"R-hat is {rhat:.3f} for {name}, above {RHAT_LIMIT}: the chains disagree. Raise draws "
+            "or thin; if it stays high, the target has several modes."
+        )
+    name = min(judged, key=lambda name: judged[name][1])
+    if (ess := judged[name][1]) < (needed := min(ESS_IN_ALL, ESS_PER_CHAIN * chains)):
+        faults.append(
+            f"The effective sample size is {ess:.0f} for {name}, below {needed}. Raise draws or "
+            f"thin about {needed / ess:.1f} times or more."
+        )
+    return faults

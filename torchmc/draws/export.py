@@ -1,0 +1,49 @@
+"""Draws as ArviZ holds them."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from torchmc.tensors import widened
+
+_STAT_NAMES = {
+    "acceptance": "acceptance_rate",
+    "divergent": "diverging",
+    "log_density": "lp",
+    "steps": "n_steps",
+    "depth": "tree_depth",
+    "cut_short": "reached_max_treedepth",
+}
+
+
+def to_arviz(groups: Mapping[str, Mapping[str, Tensor]], weights: Tensor) -> Any:
+    """Tensors are [chains, draws, ...], but for the observed data. Unequal weights resample."""
+    import arviz
+
+    picks = _resampled(weights)
+    chains = torch.arange(len(picks), device="cpu").unsqueeze(1)
+
+    def array(group: str, tensor: Tensor) -> Any:
+        tensor = tensor.cpu() if group == "observed_data" else tensor.cpu()[chains, picks]
+        return (widened(tensor) if tensor.is_floating_point() else tensor).numpy()
+
+    arrays = {
+        group: {
+            _STAT_NAMES.get(name, name) if group == "sample_stats" else name: array(group, tensor)
+            for name, tensor in tensors.items()
+        }
+        for group, tensors in groups.items()
+        if tensors
+    }
+    if arviz.__version__.startswith("0."):
+        return arviz.from_dict(**arrays)
+    return arviz.from_dict(arrays)
+
+
+def _resampled(weights: Tensor) -> Tensor:
+    """Systematically, within each chain, which keeps the order and leaves equal weights alone."""
+    cumulative = weights.double().cumsum(1)
+    points = (torch.arange(weights.shape[1], device="cpu") + 0.5) / weights.shape[1]
+    return torch.searchsorted(cumulative, points * cumulative[:, -1:])

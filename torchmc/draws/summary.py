@@ -1,0 +1,138 @@
+"""A table of the draws, with a verdict on the run."""
+
+import itertools
+import math
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+from torchmc import diagnostics
+from torchmc.diagnostics import health
+from torchmc.diagnostics.columns import FEWEST_DRAWS
+from torchmc.draws.stores import Store
+
+_MOST_LISTED = 20
+"""A value with more elements than this gets one row."""
+_MOST_EXAMINED = 256
+"""Evenly spaced elements stand for a larger tensor of a model."""
+
+_REMEDIES = health.Remedies(
+    "Use a smaller step, as with method=torchmc.kernels.NUTS(target_acceptance=0.97).",
+    "Leave step_size out, or use a longer warmup.",
+)
+
+
+class Row(NamedTuple):
+    """Over several elements: the average `mean` and `std`, and the worst of the rest."""
+
+    mean: float
+    std: float
+    mcse: float
+    ess_bulk: float
+    ess_tail: float
+    rhat: float
+
+
+@dataclass(frozen=True, repr=False)
+class Summary:
+    """Prints as a table and a verdict. `faults` is empty for a healthy run."""
+
+    rows: dict[str, Row]
+    faults: list[str]
+    basis: str
+
+    @property
+    def healthy(self) -> bool:
+        return not self.faults
+
+    def __repr__(self) -> str:
+        width = max(map(len, self.rows), default=0)
+        lines = [" " * width + "".join(f"{field:>11}" for field in Row._fields)]
+        for name, row in self.rows.items():
+            figures = f"{row.mean:11.4g}{row.std:11.4g}{row.mcse:11.2g}"
+            figures += f"{row.ess_bulk:11.0f}{row.ess_tail:11.0f}{row.rhat:11.3f}"
+            lines.append(f"{name:{width}}{figures}")
+        verdict = "Healthy" if self.healthy else "Not to be trusted"
+        return "\n".join([*lines, "", f"{verdict}: {self.basis}.", *self.faults])
+
+
+def summarise(
+    store: Store,
+    model: nn.Module | None,
+    outputs: Tensor | None,
+    stats: Mapping[str, Tensor],
+    last_error: str | None,
+) -> Summary:
+    """A model's parameters get a row each. Given its `outputs`, those are judged in their place."""
+    layers = {} if model is None else dict(model.named_parameters())
+    buffers = {} if model is None else dict(model.named_buffers())
+    chains, draws = store.shape
+    weights = torch.tensor(store.weights(), dtype=torch.float64, device="cpu")
+    weights /= weights.sum()
+    rows: dict[str, Row] = {}
+    judged: dict[str, Row] = {}
+    first = store.snapshots()[0]
+    for name in store.names:
+        if name in buffers or store.is_constant(name) or not first[name].numel():
+            continue
+        is_layer = name in layers
+        table = store.table(name, spaced(first[name].numel()) if is_layer else None)
+        found = dict(_rows(name, table, weights, listed=not is_layer))
+        rows |= found
+        judged |= {} if is_layer and outputs is not None else found
+    if outputs is not None:
+        found = dict(_rows("outputs", outputs, weights, listed=False))
+        rows, judged = rows | found, judged | found
+    worst = {name: (row.rhat, min(row.ess_bulk, row.ess_tail)) for name, row in judged.items()}
+    faults = list(health.transition_faults(stats, _REMEDIES, last_error).values())
+    faults += health.mixing_faults(worst, chains, draws) if worst else ["No value ever changed."]
+    basis = f"{chains} chain{'s' * (chains > 1)} of {draws} draws"
+    if outputs is not None:
+        basis += ", judged on the outputs"
+    elif layers:
+        basis += ", judged on the weights. A network's have many modes, so prefer summary(x)"
+    return Summary(rows, faults, basis)
+
+
+def spaced(size: int, most: int = _MOST_EXAMINED) -> Tensor:
+    """At most so many indices, evenly spread."""
+    count = min(size, most)
+    return torch.arange(count, device="cpu") * size // count
+
+
+def _rows(name: str, table: Tensor, weights: Tensor, listed: bool) -> Iterator[tuple[str, Row]]:
+    columns = table.reshape(*table.shape[:2], -1)
+    parts = [_figures(part, weights) for part in columns.split(_MOST_EXAMINED, dim=2)]
+    figures, constant = (torch.cat(part) for part in zip(*parts, strict=True))
+    # What every chain holds at one value is fixed by a constraint, as a correlation's diagonal is.
+    kept = ~constant | constant.all()
+    if listed and len(figures) <= _MOST_LISTED:
+        indices = itertools.product(*map(range, table.shape[2:]))
+        for index, row, shown in zip(indices, figures.tolist(), kept, strict=True):
+            if shown:
+                yield name + (str(list(index)) if index else ""), Row(*row)
+    else:
+        mean, std, mcse, bulk, tail, rhat = figures[kept].T
+        worst = mean.mean(), std.mean(), mcse.max(), bulk.min(), tail.min(), rhat.max()
+        yield name, Row(*map(float, worst))
+
+
+def _figures(columns: Tensor, weights: Tensor) -> tuple[Tensor, Tensor]:
+    """[columns, the fields of `Row`], and whether each column is constant."""
+    values = columns.flatten(0, 1).double()
+    mean = weights @ values
+    figures = [mean, (weights @ (values - mean).square()).sqrt()]
+    if columns.shape[1] < FEWEST_DRAWS:
+        figures += [torch.full_like(mean, math.nan)] * 4
+    else:
+        # Unequal weights cost draws, by Kish's factor.
+        kish = 1 / (len(weights) * weights.square().sum())
+        figures += [diagnostics.mcse(columns) / kish.sqrt()]
+        figures += [diagnostics.ess(columns, kind) * kish for kind in ("bulk", "tail")]
+        figures += [diagnostics.rhat(columns)]
+    slack = 4 * torch.finfo(columns.dtype).eps if columns.is_floating_point() else 0
+    constant = values.amax(0) - values.amin(0) <= slack * mean.abs()
+    return torch.stack([figure.double() for figure in figures], dim=1), constant

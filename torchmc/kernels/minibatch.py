@@ -1,0 +1,142 @@
+"""The minibatch samplers as kernels. Each chain has its own batches, drawn with replacement."""
+
+from collections.abc import Mapping
+from dataclasses import KW_ONLY, dataclass
+from typing import Any, ClassVar, NamedTuple
+
+import torch
+from torch import Tensor
+
+from torchmc import arguments
+from torchmc.dynamics.point import Point
+from torchmc.dynamics.randomness import Randomness
+from torchmc.kernels.kernel import Info, Kernel, Tuning
+from torchmc.optim import sghmc, sgld
+from torchmc.optim.minibatch import MinibatchSampler
+from torchmc.targets.target import Target
+
+
+class _State(NamedTuple):
+    """`sampler` holds a [chains, size] tensor for each name, and moves them in place."""
+
+    position: Tensor
+    sampler: MinibatchSampler
+    center: Point | None
+    warmup: int
+
+
+@dataclass(frozen=True)
+class _Minibatch(Kernel):
+    """Args:
+    lr: as for the optimizer of the same name.
+    batch_size: the rows in a minibatch.
+    center: values by name, such as a trained model's `state_dict()`, for control variates. The
+        gradient is then the full one at the center, plus the minibatch's change from there.
+    recenter: move the center to each chain's position every so many steps, as SVRG does.
+    """
+
+    lr: float
+    _: KW_ONLY
+    batch_size: int
+    center: Mapping[str, Any] | None = None
+    recenter: int | None = None
+
+    exact = False
+    _optimizer: ClassVar[type[MinibatchSampler]]
+
+    def __post_init__(self) -> None:
+        arguments.real("lr", self.lr, above=0)
+        arguments.whole("batch_size", self.batch_size, at_least=1)
+        if self.recenter is not None:
+            arguments.whole("recenter", self.recenter, at_least=1)
+
+    def init(self, target: Target, position: Tensor, *, seed: int = 0, warmup: int = 0) -> _State:
+        space, size = target.problem.space, target.problem.table().size
+        parts = [part.clone().requires_grad_() for part in position.split(space.sizes, dim=1)]
+        sampler = self._optimizer(
+            list(zip(space.names, parts, strict=True)),
+            self.lr,
+            num_data=size,
+            prior="in_loss",
+            seed=seed,
+            **self._options(warmup),
+        )
+        center = None
+        if self.center is not None:
+            center = target.evaluate(space.unconstrain(self.center).repeat(len(position), 1))
+        elif self.recenter is not None:
+            center = target.evaluate(position)
+        return _State(position, sampler, center, warmup)
+
+    def refresh(self, target: Target, state: _State) -> _State:
+        return state._replace(center=state.center and target.evaluate(state.center.position))
+
+    def step(
+        self, target: Target, state: _State, tuning: Tuning, randomness: Randomness
+    ) -> tuple[_State, Info]:
+        position, sampler, center, warmup = state
+        if self.recenter and sampler.steps and sampler.steps % self.recenter == 0:
+            center = target.evaluate(position)
+        parts = sampler.param_groups[0]["params"]
+        gradient = self._loss_gradient(target, position, center, randomness)
+        for part, piece in zip(parts, gradient.split(target.problem.space.sizes, 1), strict=True):
+            part.grad = piece
+        sampler.step()
+        if sampler.steps == warmup + 1:
+            sampler.expect_equilibrium()
+        with torch.no_grad():
+            return _State(torch.cat(parts, dim=1), sampler, center, warmup), Info({})
+
+    def _loss_gradient(
+        self, target: Target, position: Tensor, center: Point | None, randomness: Randomness
+    ) -> Tensor:
+        """An unbiased estimate of ∇U/N."""
+        data, rows = target.problem.table(), int(self.batch_size)
+        if rows >= data.size:
+            return target.evaluate(position).gradient / -data.size
+        batch = data.rows(randomness.integers(data.size, (len(position), rows)))
+        weights = -1 / data.size, -1 / rows
+        gradient = target.part(position, batch, *weights, per_chain=True).gradient
+        if center is None:
+            return gradient
+        noisy = target.part(center.position, batch, *weights, per_chain=True).gradient
+        return (gradient - noisy).sub_(center.gradient, alpha=1 / data.size)
+
+    def _options(self, warmup: int) -> dict[str, Any]:
+        return {}
+
+
+@dataclass(frozen=True)
+class SGLD(_Minibatch):
+    """`torchmc.SGLD`, for many chains."""
+
+    _optimizer = sgld.SGLD
+
+
+@dataclass(frozen=True)
+class PSGLD(_Minibatch):
+    """`torchmc.PSGLD`, for many chains. It learns its preconditioner in half of the warm-up."""
+
+    _optimizer = sgld.PSGLD
+
+    def _options(self, warmup: int) -> dict[str, Any]:
+        return {"warmup": arguments.whole("warmup", warmup, at_least=2) // 2}
+
+
+@dataclass(frozen=True)
+class SGHMC(_Minibatch):
+    """`torchmc.SGHMC`, for many chains."""
+
+    momentum: float = 0.9
+
+    _optimizer = sghmc.SGHMC
+
+    def _options(self, warmup: int) -> dict[str, Any]:
+        return {"momentum": self.momentum}
+
+
+@dataclass(frozen=True)
+class SGNHT(SGHMC):
+    """`torchmc.SGNHT`, for many chains, which share each tensor's thermostat."""
+
+    _optimizer = sghmc.SGNHT

@@ -1,0 +1,1 @@
+"""The two faces of the kernels: `sample`, and the MALA, HMC and NUTS optimizers."""

@@ -1,0 +1,132 @@
+"""An optimizer's parameter groups and closure, as a problem to sample."""
+
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.distributions import Distribution, Normal
+
+from torchmc.errors import SamplingError
+from torchmc.optim.groups import Group
+from torchmc.targets.data import Batch
+from torchmc.targets.precision import check_resolution
+from torchmc.targets.priors import JointPrior
+from torchmc.targets.problem import Problem
+from torchmc.targets.space import Space, Values, transform_for
+from torchmc.tensors import as_tensor
+
+Closure = Callable[[], Any]
+
+
+class ClosureProblem(Problem):
+    """exp(−U / temperature), where closure i gives the mean loss over `sizes[i]` rows.
+
+    Evaluating it overwrites the parameters. `buffers` are put back after every call.
+    """
+
+    traceable = False
+    remedy_for_noise = (
+        "The closure must give the loss on all the data, the same each time: turn off dropout with "
+        "model.eval(), and do not move on to another minibatch. After changing the loss on "
+        "purpose, call sampler.refresh()."
+    )
+
+    def __init__(
+        self, groups: Sequence[Group], anchors: dict[Tensor, Tensor], sizes: Sequence[int]
+    ) -> None:
+        self.closures: Sequence[Closure] = ()
+        self.buffers: list[tuple[Tensor, Tensor]] = []
+        self.changes_buffers = False
+        self.params: Values = {}
+        self.group_of: dict[str, Group] = {}
+        distributions: dict[str, Distribution] = {}
+        for number, group in enumerate(groups):
+            prior = _prior_of(group)
+            for index, param in enumerate(group["params"]):
+                if param.requires_grad and param.numel():
+                    name = f"parameter {index} of group {number}"
+                    self.params[name], self.group_of[name] = param, group
+                    distributions |= {name: prior} if prior else {}
+        centers = {name: anchors[param] for name, param in self.params.items() if param in anchors}
+        self._prior = JointPrior(distributions, self.params, centers)
+        transforms = {name: transform_for(name, s) for name, s in self._prior.supports.items()}
+        self.space = Space(self.params, transforms)
+        self._sizes, self._temperature = sizes, groups[0]["temperature"]
+        self._batches = [(torch.tensor(index, device="cpu"),) for index in range(len(sizes))]
+
+    def start(self) -> tuple[Tensor, Tensor]:
+        position = self.space.unconstrain(self.params)
+        for name, part in zip(self.params, position.split(self.space.sizes), strict=True):
+            if name in self.space.transforms:
+                part.nan_to_num_(0, 0, 0)
+        return position, torch.zeros_like(position)
+
+    def log_prior(self, values: Values) -> Tensor | float:
+        return self._prior.log_prob(values) / self._temperature
+
+    def log_likelihood(self, values: Values, batch: Batch) -> Tensor:
+        return self.differentiate(values, batch, gradient=False)[0]
+
+    def differentiate(
+        self, values: Values, batch: Batch, gradient: bool
+    ) -> tuple[Tensor, Sequence[Tensor | None]]:
+        index = int(batch[0])
+        factor = -self._sizes[index] / self._temperature
+        loss = self._call(values, index).to(self.space.device, torch.float64)
+        slopes = [param.grad for param in self.params.values()]
+        if all(slope is None for slope in slopes):
+            raise SamplingError("the closure left no gradient: it must call loss.backward()")
+        pairs = zip(slopes, values.values(), strict=True)
+        return loss * factor, [g if g is None else g.to(v.dtype) * factor for g, v in pairs]
+
+    def batches(self, chains: int) -> Iterable[Batch]:
+        return self._batches
+
+    def split(self, batch_size: int | None) -> Sequence[Batch]:
+        return self._batches
+
+    def check(self, values: Values, settled: bool) -> None:
+        for name, param in self.params.items():
+            if self.group_of[name]["prior"] == "in_loss" and param.grad is None:
+                raise SamplingError(
+                    f"{name} has prior='in_loss' but no gradient, so it has no prior and would "
+                    "wander for ever. Add its prior to the loss, or freeze it."
+                )
+        loss = self._call(values, 0, watch_buffers=True)
+        # `loss.item()` and `loss.double()` hide that the mean was taken in float32.
+        dtype = (
+            torch.float32 if loss.dtype == torch.float64 and loss == loss.float() else loss.dtype
+        )
+        size = abs(loss.item()) if settled else min(1.0, abs(loss.item()))
+        check_resolution(
+            "the closure's loss",
+            size * (self._sizes[0] * sum(self._sizes)) ** 0.5 / self._temperature,
+            dtype,
+            "Take the mean in float64, as in F.cross_entropy(…, reduction='none').double().mean().",
+        )
+
+    def load(self, values: Values) -> None:
+        with torch.no_grad():
+            for name, param in self.params.items():
+                param.copy_(values[name])
+                param.grad = None
+
+    def _call(self, values: Values, index: int, watch_buffers: bool = False) -> Tensor:
+        self.load(values)
+        try:
+            with torch.enable_grad():
+                loss = self.closures[index]()
+        finally:
+            for buffer, before in self.buffers:
+                self.changes_buffers |= watch_buffers and not torch.equal(buffer, before)
+                buffer.copy_(before)
+        if loss is None or as_tensor(loss).numel() != 1:
+            raise TypeError(f"the closure must return the mean loss, one number, got {loss!r}")
+        return as_tensor(loss).detach().reshape(())
+
+
+def _prior_of(group: Group) -> Distribution | None:
+    if group["weight_decay"]:
+        return Normal(0.0, (group["num_data"] * group["weight_decay"]) ** -0.5)
+    return group["prior"] if isinstance(group["prior"], Distribution) else None

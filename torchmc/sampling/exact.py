@@ -1,0 +1,256 @@
+"""What the MALA, HMC and NUTS optimizers share: one chain of a kernel, on a closure."""
+
+import warnings
+from collections.abc import Sequence
+from typing import Any, Unpack
+
+import torch
+from torch import Tensor, nn
+from torch.optim.optimizer import ParamsT
+from torch.utils._pytree import tree_map_only
+
+from torchmc import arguments
+from torchmc.diagnostics.health import Remedies, transition_faults
+from torchmc.dynamics.metrics import Diagonal
+from torchmc.dynamics.point import Point
+from torchmc.errors import SamplingError, SamplingWarning
+from torchmc.kernels.kernel import TunedKernel, Tuning
+from torchmc.optim.groups import Group, settle_prior
+from torchmc.optim.plan import fingerprint
+from torchmc.optim.sampler import USER_FRAME, Options, Sampler
+from torchmc.sampling.chains import Chains
+from torchmc.sampling.closures import Closure, ClosureProblem
+from torchmc.sampling.starts import check_start
+from torchmc.targets.space import Values
+from torchmc.targets.target import Target
+
+_DEFAULT_WARMUP = 500
+_INSPECTION_INTERVAL = 50
+
+
+class ExactSampler(Sampler):
+    """A sampler with a Metropolis test, whose draws have no bias from the step size.
+
+    Args:
+        lr: stands for the leapfrog step h, as lr = num_data·h²/2. Left out, it is tuned.
+        warmup: the first steps, which tune `lr` and a metric, and are not recorded. The default is
+            500 without `lr`, and 0 with it.
+        target_acceptance: the mean acceptance probability that the warm-up aims at.
+
+    The other arguments are those of `Sampler`. All groups have one temperature, above zero.
+    """
+
+    _takes_bounded_priors = True
+    _kernel_class: type[TunedKernel]
+
+    def __init__(
+        self,
+        params: ParamsT | nn.Module,
+        lr: float | None = None,
+        *,
+        num_data: int,
+        warmup: int | None = None,
+        target_acceptance: float | None = None,
+        **options: Unpack[Options],
+    ) -> None:
+        if warmup is None:
+            warmup = _DEFAULT_WARMUP if lr is None else 0
+        warmup = arguments.whole("warmup", warmup, at_least=0)
+        if not warmup and (lr is None or target_acceptance is not None):
+            raise ValueError(
+                "without a warm-up nothing is tuned: give lr, and no target_acceptance"
+            )
+        kernel = {**self._extra_defaults.get("kernel", {}), "target_acceptance": target_acceptance}
+        checked = vars(self._kernel_class(**kernel))
+        self._extra_defaults = self._extra_defaults | {
+            "warmup": warmup,
+            "kernel": {name: checked[name] for name in kernel},
+        }
+        # Any start will do for the tuning. This one suits a loss of unit curvature.
+        super().__init__(params, 0.01 if lr is None else lr, num_data=num_data, **options)
+
+    @property
+    def stats(self) -> dict[str, Any]:
+        """The latest step's acceptance probability, whether it diverged, and so on."""
+        return (
+            {name: value.item() for name, value in self._recent[-1].items()} if self._recent else {}
+        )
+
+    def refresh(self) -> None:
+        """Say that the closure now stands for another loss, as after a Gibbs step elsewhere."""
+        self._stale = True
+
+    @torch._disable_dynamo
+    def step(self, closure: Closure | Sequence[Closure] | None = None) -> Tensor:  # type: ignore[override]
+        """One transition. Returns the mean loss at the new point, in float64.
+
+        `closure` calls `backward()` and returns the mean loss over all the data. It is called many
+        times. If it raises, the parameters are put back.
+        """
+        closures = self._closures(closure)
+        if self._fingerprint != self._current_fingerprint():
+            self._rebuild_problem()
+        problem = self._problem
+        problem.closures = closures
+        buffers = self._module.buffers() if self._module is not None else ()
+        problem.buffers = [(buffer, buffer.clone()) for buffer in buffers]
+        values: Values = {name: param.detach().clone() for name, param in problem.params.items()}
+        try:
+            with torch.no_grad():
+                chains = self._ready(values)
+                before = chains.state
+                stats = chains.advance()
+                values, _ = problem.space.constrain(chains.state.position[0])
+                self._commit(chains, values, stats)
+                self._update_buffers(before, chains.state, values)
+        finally:
+            problem.load(values)
+        if len(self._recent) == _INSPECTION_INTERVAL:
+            self._inspect()
+        _, log_jacobian = problem.space.constrain(chains.state.position[0])
+        likelihood = chains.state.log_density[0] - problem.log_prior(values) - log_jacobian
+        return likelihood * (-self.param_groups[0]["temperature"] / self.defaults["num_data"])
+
+    def draw(self) -> dict[Tensor, Tensor]:
+        return {param: self._values[name] for name, param in self._problem.params.items()}
+
+    def weight(self) -> float:
+        return 1.0
+
+    def _closures(self, closure: Any) -> Sequence[Closure]:
+        if not callable(closure):
+            raise TypeError(
+                f"{type(self).__name__}.step needs a closure that calls backward() and returns the "
+                "mean loss over all the data, as torch.optim.LBFGS does"
+            )
+        return [closure]
+
+    def _batch_sizes(self) -> Sequence[int]:
+        return [self.param_groups[0]["num_data"]]
+
+    def _kernel(self) -> TunedKernel:
+        return self._kernel_class(**self.param_groups[0]["kernel"])
+
+    def _check_group(self, group: Group) -> None:
+        first = self.param_groups[0] if self.param_groups else group
+        arguments.real("lr", group["lr"], above=0)
+        if arguments.real("temperature", group["temperature"], above=0) != first["temperature"]:
+            raise ValueError("a Metropolis test needs one temperature for all the groups")
+        if group["warmup"] and group["lr"] != first["lr"]:
+            raise ValueError(
+                "a warm-up tunes each parameter's scale, so groups cannot differ in lr"
+            )
+
+    def _forget(self) -> None:
+        self._fingerprint: list[Any] = []
+        self._chains: Chains | None = None
+        self._recent: list[dict[str, Tensor]] = []
+        self._warned: set[str] = set()
+        self._stale = False
+
+    def _current_fingerprint(self) -> list[Any]:
+        temperatures = [group["temperature"] for group in self.param_groups]
+        return [*fingerprint(self.param_groups, self.state), *temperatures]
+
+    def _rebuild_problem(self) -> None:
+        for group in self.param_groups:
+            self._check_group(group)
+            settle_prior(group, bounded=True)
+        anchors = {param: state["anchor"] for param, state in self.state.items() if state}
+        self._problem = ClosureProblem(self.param_groups, anchors, self._batch_sizes())
+        self._stale |= bool(self._fingerprint)
+        self._chains, self._fingerprint = None, self._current_fingerprint()
+
+    def _ready(self, values: Values) -> Chains:
+        """The chain, standing at `values`, with the step that `lr` now asks for."""
+        chains = self._chains = self._chains or self._new_chains()
+        problem = self._problem
+        held, _ = problem.space.constrain(chains.state.position[0])
+        if not all(
+            torch.equal(held[name].to(value.dtype), value) for name, value in values.items()
+        ):
+            problem.load(values)
+            chains.state = self._checked_start(chains.target, problem.start()[0])
+        elif self._stale:
+            chains.state = self._checked_start(chains.target, chains.state.position[0])
+        self._stale = False
+        if chains.steps >= self.warmup:
+            sizes = [self._step_size(problem.group_of[name]) for name in problem.params]
+            step, metric, length = chains.warmup.tuning
+            if len(set(sizes)) > 1 and self.warmup:
+                self._check_group(max(self.param_groups, key=lambda group: group["lr"]))
+                self._check_group(min(self.param_groups, key=lambda group: group["lr"]))
+            if not self.warmup:
+                counts = torch.tensor(problem.space.sizes, device=step.device)
+                metric = Diagonal(step.new_tensor(sizes).repeat_interleave(counts)[None])
+            step = torch.full_like(step, sizes[0] if self.warmup else 1.0)
+            chains.warmup.tuning = Tuning(step, metric, length)
+        return chains
+
+    def _new_chains(self) -> Chains:
+        group, problem = self.param_groups[0], self._problem
+        target, position = Target(problem, chains=1), problem.start()[0]
+        values = {name: param.detach().clone() for name, param in problem.params.items()}
+        self._checked_start(target, position)
+        problem.load(values)
+        chains = Chains(
+            self._kernel(),
+            target,
+            position[None],
+            group["seed"],
+            self.warmup,
+            self._step_size(group),
+        )
+        chains.steps = self.steps
+        if saved := tree_map_only(Tensor, lambda t: t.to(position.device), group.get("chain")):
+            if saved["point"][0].shape != chains.state.position.shape:
+                raise SamplingError(
+                    "the parameters to sample are not those that this chain began with, so its "
+                    "tuning does not fit. Make a new sampler."
+                )
+            chains.warmup.load_state_dict(saved["warmup"])
+            chains.state = Point(*saved["point"])
+        return chains
+
+    def _checked_start(self, target: Target, position: Tensor) -> Point:
+        point = check_start(target, position, gradient=True)
+        if not point.gradient.isfinite().all():
+            raise SamplingError("the gradient at the start is not finite: start elsewhere")
+        return point
+
+    def _step_size(self, group: Group) -> float:
+        return (2 * float(group["lr"]) * group["temperature"] / group["num_data"]) ** 0.5
+
+    def _commit(self, chains: Chains, values: Values, stats: dict[str, Tensor]) -> None:
+        """Plain values in the groups survive every way to save an optimizer."""
+        self._values = values
+        fresh = chains.steps <= self.warmup + 1 or len(self._recent) == _INSPECTION_INTERVAL
+        self._recent = [stats] if fresh else [*self._recent, stats]
+        for group in self.param_groups:
+            group["step"] = chains.steps
+            if chains.steps <= self.warmup:
+                step = chains.warmup.tuning.step_size.item()
+                group["lr"] = group["num_data"] * step**2 / (2 * group["temperature"])
+        saved = {"point": list(chains.state), "warmup": chains.warmup.state_dict()}
+        self.param_groups[0]["chain"] = saved
+
+    def _update_buffers(self, before: Point, after: Point, values: Values) -> None:
+        """Running statistics see each accepted point once, and no other."""
+        problem = self._problem
+        if problem.changes_buffers and not torch.equal(before.position, after.position):
+            problem.buffers = []
+            for batch in problem.batches(1):
+                problem.log_likelihood(values, batch)
+
+    def _inspect(self) -> None:
+        stats = {n: torch.stack([s[n] for s in self._recent], dim=1) for n in self._recent[0]}
+        lr = float(self.param_groups[0]["lr"])
+        tune = "or leave lr out, to have it tuned"
+        remedies = Remedies(f"Try lr={lr / 4:.2g}, {tune}.", f"Try lr={lr * 16:.2g}, {tune}.")
+        if self.warmup:
+            remedies = Remedies("Raise target_acceptance or warmup.", "Use a longer warmup.")
+        assert self._chains is not None
+        faults = transition_faults(stats, remedies, self._chains.target.autograd.last_error)
+        for kind in faults.keys() - self._warned:
+            self._warned.add(kind)
+            warnings.warn(faults[kind], SamplingWarning, stacklevel=USER_FRAME)

@@ -1,0 +1,79 @@
+"""A target given by its log density."""
+
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from torchmc.targets.data import Batch
+from torchmc.targets.precision import check_resolution
+from torchmc.targets.problem import Problem
+from torchmc.targets.space import Space, Values, transform_for
+from torchmc.tensors import as_tensor, widened
+
+
+class Density(Problem):
+    """The distribution proportional to exp(log_prob).
+
+    Args:
+        log_prob: takes one point, shaped as `init` and within the constraints, to a scalar.
+        init: a point of finite density. It is a dict of tensors, or one tensor, which is then named
+            "x". Its dtype and device are the sampler's.
+        constraints: by name, a `torch.distributions` constraint, or a `Transform` from real numbers
+            to the allowed values. The Jacobian is added for you.
+    """
+
+    remedy_for_noise = "log_prob must depend on its argument alone, with no random numbers."
+
+    def __init__(self, log_prob: Callable[[Any], Any], init: Any, constraints: Any = None) -> None:
+        if not callable(log_prob):
+            raise TypeError(f"log_prob must be a function, got {type(log_prob).__name__}")
+        self.log_prob = log_prob
+        self._named = isinstance(init, Mapping)
+        given = init if self._named else {"x": init}
+        values = {name: _real_tensor(value) for name, value in given.items()}
+        if constraints is not None and not self._named and not isinstance(constraints, Mapping):
+            constraints = {"x": constraints}
+        if not isinstance(constraints := constraints or {}, Mapping):
+            raise TypeError(f"constraints must be a dict by the names in init, {list(values)}")
+        if unknown := [name for name in constraints if name not in values]:
+            raise ValueError(f"there are constraints on {unknown}, but init has {list(values)}")
+        self.space = Space(values, {n: transform_for(n, c) for n, c in constraints.items()})
+        self._start = self.space.unconstrain(values)
+        for name, part in zip(values, self._start.split(self.space.sizes), strict=True):
+            if not part.isfinite().all():
+                raise ValueError(
+                    f"init[{name!r}] must be finite and strictly within its constraint"
+                )
+
+    def start(self) -> tuple[Tensor, Tensor]:
+        return self._start, torch.full_like(self._start, 2.0)
+
+    def log_likelihood(self, values: Values, batch: Batch) -> Tensor:
+        return self._raw(values).double()
+
+    def check(self, values: Values, settled: bool) -> None:
+        if settled:
+            value = self._raw(values)
+            remedy = "Sum its terms with .sum(dtype=torch.float64), or make init float64."
+            check_resolution("log_prob", abs(value.item()), value.dtype, remedy)
+
+    def _raw(self, values: Values) -> Tensor:
+        # The function gets its own copies, which it may change in place.
+        values = {name: value.clone() for name, value in values.items()}
+        value = as_tensor(self.log_prob(values if self._named else values["x"]))
+        if value.numel() != 1:
+            raise ValueError(
+                f"log_prob must return a scalar for one point, got shape {list(value.shape)}: "
+                "sum it"
+            )
+        return widened(value).reshape(()).to(self.space.device)
+
+
+def _real_tensor(value: Any) -> Tensor:
+    tensor = as_tensor(value).detach()
+    if tensor.is_complex():
+        raise TypeError("init must be real: pass the real and imaginary parts")
+    has_dtype = hasattr(value, "dtype") and tensor.is_floating_point()
+    return tensor if has_dtype else tensor.to(torch.get_default_dtype())

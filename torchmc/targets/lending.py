@@ -1,0 +1,35 @@
+"""Runs a user's model on other values, and leaves it as it was.
+
+Swapping the tensors' data works for every module that trains, which neither a deep copy nor
+`torch.func.functional_call` does.
+"""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+from torch import Tensor, nn
+
+
+def named_tensors(model: nn.Module) -> dict[str, Tensor]:
+    return {**dict(model.named_parameters()), **dict(model.named_buffers())}
+
+
+@contextmanager
+def borrowed(model: nn.Module) -> Iterator[dict[str, Tensor]]:
+    """The model's tensors, with the model in eval mode.
+
+    Their `data`, `grad` and `requires_grad` may be replaced, and the modules may set attributes.
+    """
+    live = named_tensors(model)
+    own = [(t, t.data, t.grad, t.requires_grad) for t in live.values() if t.is_leaf]
+    attributes = [(vars(module), vars(module).copy()) for module in model.modules()]
+    try:
+        model.eval()
+        yield live
+    finally:
+        for tensor, data, grad, requires_grad in own:
+            tensor.grad = None
+            tensor.data, tensor.grad, tensor.requires_grad = data, grad, requires_grad
+        for current, before in attributes:
+            current.clear()
+            current.update(before)

@@ -1,0 +1,222 @@
+"""The posterior of a model's parameters."""
+
+from collections.abc import Iterable, Mapping, Sequence
+from contextlib import suppress
+from fnmatch import fnmatchcase
+from functools import cached_property
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.distributions import Distribution
+
+from torchmc import arguments
+from torchmc.likelihoods import Gaussian, as_likelihood
+from torchmc.targets import priors
+from torchmc.targets.data import Batch, Data, read
+from torchmc.targets.lending import borrowed
+from torchmc.targets.problem import Problem
+from torchmc.targets.space import Space, Values, transform_for
+from torchmc.tensors import as_tensor, widened, working_dtype
+
+NOISE = "noise_std"
+
+_ACTIVATION_BYTES = 1 << 27
+"""What a batch may save for the backward pass, over all the chains."""
+_PROBE_ROWS = 16
+
+
+class Posterior(Problem):
+    """The posterior of a model given data. The model runs in eval mode, and is left as it was.
+
+    Args:
+        model: any module. One in half precision is evaluated in float32.
+        data: a tuple (inputs…, targets) of tensors or arrays, or a `Dataset` or `DataLoader` of
+            such tuples. Every row counts once, whatever a loader shuffles or drops.
+        likelihood: one from `torchmc.likelihoods`, or a function from (output, target) to each
+            example's log-likelihood.
+        prior: a distribution, or a mapping from glob patterns to distributions that covers each
+            sampled parameter exactly once. A bounded one is sampled through its transform.
+        parameters: glob patterns of those to sample. By default, all that require a gradient.
+        batch_size: the most rows to run at once. By default, what the activations leave room for.
+    """
+
+    remedy_for_noise = (
+        "The model must be deterministic in eval mode, which F.dropout without "
+        "training=self.training is not, and the data must not be augmented at random."
+    )
+
+    def __init__(
+        self,
+        model: nn.Module,
+        data: Any,
+        *,
+        likelihood: Any,
+        prior: Distribution | Mapping[str, Distribution],
+        parameters: str | Iterable[str] | None = None,
+        batch_size: int | None = None,
+    ) -> None:
+        if not isinstance(model, nn.Module):
+            raise TypeError(f"model must be an nn.Module, got {type(model).__name__}")
+        if batch_size is not None:
+            batch_size = arguments.whole("batch_size", batch_size, at_least=1)
+        self.model, self.likelihood, self._batch_size = model, as_likelihood(likelihood), batch_size
+        self._sampled = _chosen(model, parameters)
+        like: Values = dict(self._sampled)
+        distributions = _assigned(prior, list(like))
+        first = next(iter(like.values()))
+        self._dtype, self._device = working_dtype(first.dtype), first.device
+        if isinstance(likelihood, Gaussian) and isinstance(likelihood.std, Distribution):
+            if NOISE in like:
+                raise ValueError(f"the model has a parameter {NOISE!r}, as the likelihood has")
+            like[NOISE] = first.new_ones(likelihood.std.batch_shape)
+            distributions[NOISE] = likelihood.std
+        self._prior = priors.JointPrior(distributions, like)
+        self.space = Space(like, {n: transform_for(n, s) for n, s in self._prior.supports.items()})
+        self._noise = {name: like[name] for name in like.keys() - self._sampled.keys()}
+        self.data = read(data, self._convert)
+
+    def start(self) -> tuple[Tensor, Tensor]:
+        """The model's own weights, or the middle of a prior that excludes them."""
+        position = self.space.unconstrain(self._sampled | self._noise)
+        reach = torch.ones_like(position)
+        parts = position.split(self.space.sizes), reach.split(self.space.sizes)
+        for name, part, distance in zip(self.space.names, *parts, strict=True):
+            if name in self.space.transforms:
+                part.nan_to_num_(0, 0, 0)
+            else:
+                distance.copy_(part.square().mean().sqrt().clamp(0.01, 2))
+        return position, reach
+
+    def log_prior(self, values: Values) -> Tensor | float:
+        return self._prior.log_prob(values)
+
+    def log_likelihood(self, values: Values, batch: Batch) -> Tensor:
+        with borrowed(self.model) as live:
+            tensors = {name: values.get(name, _constant(t)) for name, t in live.items()}
+            output = torch.func.functional_call(self.model, tensors, *self.arguments(batch))
+        return self._total(output, batch, values)
+
+    def differentiate(
+        self, values: Values, batch: Batch, gradient: bool
+    ) -> tuple[Tensor, Sequence[Tensor | None]]:
+        with borrowed(self.model) as live, torch.set_grad_enabled(gradient):
+            leaves = self._load(live, values, gradient)
+            args, kwargs = self.arguments(batch)
+            total = self._total(self.model(*args, **kwargs), batch, leaves)
+            if total.requires_grad:
+                total.backward()
+            return total.detach(), [leaves[name].grad for name in values]
+
+    def batches(self, chains: int) -> Iterable[Batch]:
+        if self._batch_size or not self._row_bytes:
+            return self.data.stream(self._batch_size)
+        return self.data.stream(max(1, _ACTIVATION_BYTES // (chains * self._row_bytes)))
+
+    def table(self) -> Data:
+        return self.data
+
+    def split(self, batch_size: int | None) -> Sequence[Batch]:
+        return super().split(batch_size or self._batch_size)
+
+    @property
+    def samples_noise(self) -> bool:
+        return bool(self._noise)
+
+    def probe(self, rows: int) -> Batch:
+        """About so many rows from all over the data, or one batch if they cannot be picked."""
+        if self.data.held and self._row_bytes:
+            index = torch.arange(min(rows, self.data.size), device=self._device)
+            return self.data.rows(index * self.data.size // len(index))
+        return next(iter(self.batches(1)))
+
+    def arguments(self, batch: Batch) -> tuple[Batch, dict[str, Tensor]]:
+        """A batch's inputs for the model. They are copies, which it may change in place."""
+        inputs = tuple(tensor.clone() for tensor in batch[:-1])
+        if self.data.keywords is None:
+            return inputs, {}
+        return (), dict(zip(self.data.keywords, inputs, strict=True))
+
+    @cached_property
+    def _row_bytes(self) -> int | None:
+        """What one more row saves for the backward pass. None leaves the batches as they come."""
+        if self.data.size <= 2 * _PROBE_ROWS or (self.data.batch_size and not self.data.held):
+            return None
+        values, _ = self.space.constrain(self.start()[0])
+
+        def saved(rows: int) -> int:
+            sizes = []
+
+            def pack(tensor: Tensor) -> Tensor:
+                sizes.append(tensor.numel() * tensor.element_size())
+                return tensor
+
+            with torch.autograd.graph.saved_tensors_hooks(pack, lambda tensor: tensor):
+                self.differentiate(values, self.data.span(0, rows), gradient=True)
+            return sum(sizes)
+
+        with suppress(RuntimeError, ValueError, IndexError):  # A model may need all its rows.
+            return max(1, (saved(2 * _PROBE_ROWS) - saved(_PROBE_ROWS)) // _PROBE_ROWS)
+        return None
+
+    def _load(self, live: Values, values: Values, gradient: bool) -> Values:
+        for name, tensor in live.items():
+            tensor.grad = None
+            tensor.data = values[name].detach().clone() if name in values else _constant(tensor)
+            tensor.requires_grad = gradient and name in values
+        for module in self.model.modules() if self._device.type == "cuda" else ():
+            if isinstance(module, nn.RNNBase) and not module.dropout:
+                module.training = True  # cuDNN has no backward pass in eval mode.
+        noise = {name: values[name].detach().requires_grad_(gradient) for name in self._noise}
+        return live | noise
+
+    def _total(self, output: Any, batch: Batch, values: Values) -> Tensor:
+        likelihood = self.likelihood.given(values[NOISE]) if self._noise else self.likelihood
+        return likelihood.log_prob(output, batch[-1]).sum(dtype=torch.float64)
+
+    def _convert(self, column: Any) -> Tensor:
+        tensor = as_tensor(column).detach()
+        return tensor.to(self._device, self._dtype if tensor.is_floating_point() else tensor.dtype)
+
+
+def _constant(tensor: Tensor) -> Tensor:
+    return widened(tensor.detach()) if tensor.is_floating_point() else tensor
+
+
+def _chosen(model: nn.Module, patterns: str | Iterable[str] | None) -> Values:
+    named: Values = dict(model.named_parameters())
+    if patterns is None:
+        chosen = {name: param for name, param in named.items() if param.requires_grad}
+    else:
+        patterns = [patterns] if isinstance(patterns, str) else patterns
+        names = {name for pattern in patterns for name in _matches(pattern, list(named))}
+        chosen = {name: param for name, param in named.items() if name in names}
+    if not chosen:
+        raise ValueError("there is nothing to sample: no parameter has requires_grad=True")
+    if odd := [name for name, param in chosen.items() if not param.is_floating_point()]:
+        raise TypeError(f"only real floating-point parameters can be sampled, and {odd} are not")
+    return chosen
+
+
+def _assigned(prior: Any, names: list[str]) -> dict[str, Distribution]:
+    if not isinstance(prior, Mapping):
+        return dict.fromkeys(names, prior)
+    covering: dict[str, list[str]] = {name: [] for name in names}
+    for pattern in prior:
+        for name in _matches(pattern, names):
+            covering[name].append(pattern)
+    for name, patterns in covering.items():
+        if len(patterns) != 1:
+            raise ValueError(
+                f"the prior's patterns must cover each of {names} exactly once, but {name!r} is "
+                f"covered by {patterns or 'none'}"
+            )
+    return {name: prior[pattern] for name, (pattern,) in covering.items()}
+
+
+def _matches(pattern: str, names: list[str]) -> list[str]:
+    if not isinstance(pattern, str):
+        raise TypeError(f"a pattern must be a string, such as '0.*', got {type(pattern).__name__}")
+    if found := [name for name in names if fnmatchcase(name, pattern)]:
+        return found
+    raise ValueError(f"the pattern {pattern!r} matches no parameter; the names are {names}")

@@ -1,0 +1,164 @@
+"""A problem as the kernels see it: positions [chains, dim] in, log densities out."""
+
+import logging
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from torchmc.dynamics.point import Point
+from torchmc.errors import SamplingError
+from torchmc.targets.autograd import Autograd, Term
+from torchmc.targets.data import Batch
+from torchmc.targets.problem import Problem
+from torchmc.targets.tracing import Program
+
+_LOG = logging.getLogger("torchmc")
+
+_MOST_PROGRAMS = 12
+"""Batches of ever new shapes would cost more to trace than tracing saves."""
+_CHECKED_CHAINS = 2
+
+
+class Target:
+    """Evaluates a problem in the fastest way that agrees with plain autograd.
+
+    `compile` is True to compile at once, False never to, and None to go by `expect`.
+    """
+
+    def __init__(self, problem: Problem, chains: int, compile: bool | None = None) -> None:
+        self.problem = problem
+        self.autograd = Autograd(problem)
+        self._compile = compile
+        self._batches = problem.batches(chains)
+        whole = isinstance(self._batches, list) and len(self._batches) == 1
+        self._whole: Batch | None = next(iter(self._batches)) if whole else None
+        self._programs: dict[Any, Program | None] = {}
+        self._uncompiled: dict[Program, Callable[[Callable[..., Any]], None]] = {}
+        self._tracing = problem.traceable
+
+    def evaluate(self, position: Tensor, gradient: bool = True) -> Point:
+        """On all the data."""
+        if self._whole is not None:
+            return Point(position, *self._run(Term(1.0, 1.0, gradient), position, None))
+        total = None
+        for batch in self._batches:
+            value, slope = self._run(Term(float(total is None), 1.0, gradient), position, batch)
+            total = (value, slope) if total is None else (total[0] + value, total[1] + slope)
+        assert total is not None
+        return Point(position, *total)
+
+    def part(
+        self,
+        position: Tensor,
+        batch: Batch,
+        prior: float,
+        likelihood: float,
+        per_chain: bool = False,
+    ) -> Point:
+        """A weighted sum of the log prior and of one batch's log-likelihood."""
+        term = Term(prior, likelihood, True, per_chain)
+        return Point(position, *self._run(term, position, batch))
+
+    @contextmanager
+    def plainly(self) -> Iterator[None]:
+        """Evaluate by plain autograd, and let errors through."""
+        before = self._tracing
+        self._tracing, self.autograd.strict = False, True
+        try:
+            yield
+        finally:
+            self._tracing, self.autograd.strict = before, False
+
+    def audit(self, point: Point, gradient: bool, settled: bool) -> None:
+        """Raise unless a point still has the value that it had, finely enough for a test.
+
+        `settled` says that the warm-up is over, so that values are of their typical size.
+        """
+        position, before = point.position[:_CHECKED_CHAINS], point.log_density[:_CHECKED_CHAINS]
+        with self.plainly(), torch.no_grad():
+            first, second = (self.evaluate(position, gradient).log_density for _ in range(2))
+            self.problem.check(self.problem.space.constrain(position[0])[0], settled)
+        rounding = torch.finfo(position.dtype).eps * (1 + first.abs())
+        # Sums on a GPU are not in a fixed order, and those of a traced graph are in another one.
+        for other, allowed in [(second, 16 * rounding), (before, 0.1 + 16 * rounding)]:
+            if not ((gap := (first - other).abs()) <= allowed).all():
+                raise SamplingError(
+                    f"the same point got log densities that differ by {gap.max():.3g}, so a "
+                    f"Metropolis test would be wrong. {self.problem.remedy_for_noise}"
+                )
+
+    def expect(self, multiple: float) -> None:
+        """Compile what would repay it, with `multiple` times the latest calls still to come."""
+        for program in list(self._uncompiled):
+            if program.calls * multiple * program.seconds > 2 * program.compile_seconds:
+                self._speed_up(program)
+            program.calls = 0
+
+    def _run(self, term: Term, position: Tensor, batch: Batch | None) -> tuple[Tensor, Tensor]:
+        """With no `batch`, the data is a constant of the graph."""
+        if self._tracing:
+            key = (term, position.shape, batch and [*map(Tensor.size, batch)].__repr__())
+            if key not in self._programs and len(self._programs) < _MOST_PROGRAMS:
+                self._programs[key] = self._trace(term, position, batch)
+            if program := self._programs.get(key):
+                program.calls += 1
+                try:
+                    return program.run(position.contiguous(), *map(Tensor.contiguous, batch or ()))
+                except torch.OutOfMemoryError:
+                    self._programs[key] = None
+                except (RuntimeError, IndexError):
+                    pass  # Some chain is where an operation fails. Plain autograd tells which.
+        return self.autograd(term, position, self._data(batch))
+
+    def _data(self, batch: Batch | None) -> Batch:
+        return (self._whole or ()) if batch is None else batch
+
+    def _trace(self, term: Term, position: Tensor, batch: Batch | None) -> Program | None:
+        def log_density(one: Tensor, *given: Tensor) -> Tensor:
+            values, prior = term.prior_part(self.problem, one)
+            likelihood = self.problem.log_likelihood(values, given or self._data(None))
+            return likelihood * term.likelihood + prior
+
+        inputs = [tensor.contiguous().clone() for tensor in (position, *(batch or ()))]
+        few = self._data(batch)
+        few = tuple(tensor[:_CHECKED_CHAINS] for tensor in few) if term.per_chain else few
+        expected = self.autograd(term, position[:_CHECKED_CHAINS], few)
+
+        def verify(run: Callable[..., Any]) -> None:
+            if not all(map(_agree, run(*inputs), expected, [position.dtype] * 2)):
+                raise ArithmeticError("its results differ from those of plain autograd")
+
+        try:
+            program = Program(log_density, inputs, term.gradient, term.per_chain)
+            verify(program.run)
+        except Exception as error:  # Whatever the model does, plain autograd can still run it.
+            _LOG.info("using plain autograd, as tracing failed: %s", error)
+            self._tracing = False
+            return None
+        if self._compile is not False:
+            self._uncompiled[program] = verify
+        if self._compile:
+            self._speed_up(program)
+        return program
+
+    def _speed_up(self, program: Program) -> None:
+        verify = self._uncompiled.pop(program)
+        try:
+            compiled = program.compiled()
+            verify(compiled)
+            program.run = compiled
+            _LOG.info("compiled the gradient")
+        except Exception as error:
+            _LOG.info("using the traced graph, as compilation failed: %s", error)
+
+
+def _agree(found: Tensor, expected: Tensor, dtype: torch.dtype) -> bool:
+    """In the chains where `expected` is finite."""
+    if not expected.numel():
+        return True
+    found, expected = (t.reshape(len(t), -1).double() for t in (found[: len(expected)], expected))
+    error, size = (found - expected).norm(dim=1), expected.norm(dim=1)
+    return bool(((error <= torch.finfo(dtype).eps ** 0.5 * (1 + size)) | ~size.isfinite()).all())

@@ -1,0 +1,62 @@
+"""A function of one position, as a graph of torch operations on all the chains at once."""
+
+import warnings
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, fx
+from torch.fx.experimental.proxy_tensor import make_fx
+
+from torchmc.targets import graphs
+from torchmc.targets.validity import Validity
+
+Function = Callable[..., Tensor]
+"""From a position and a batch's tensors to a log density."""
+
+
+class Program:
+    """Takes positions and a batch, of fixed shapes, to log densities and their gradients."""
+
+    def __init__(
+        self, function: Function, inputs: Sequence[Tensor], gradient: bool, per_chain: bool
+    ) -> None:
+        def guarded(*arguments: Tensor) -> tuple[Tensor, Tensor]:
+            with Validity() as validity:
+                value = function(*arguments)
+            return value, validity.applied_to(value.detach())
+
+        def one(*arguments: Tensor) -> tuple[Tensor, Tensor]:
+            if not gradient:
+                return guarded(*arguments)[1], arguments[0][:0]
+            slope, value = torch.func.grad(guarded, has_aux=True)(*arguments)
+            return value, slope
+
+        def many(position: Tensor, *batch: Tensor) -> tuple[Tensor, Tensor]:
+            dims = (0, *[0 if per_chain else None] * len(batch))
+            # A chain that has diverged must not upset an operation that all the chains share.
+            value, slope = torch.vmap(one, dims)(position.nan_to_num(), *batch)
+            return value.contiguous(), slope.contiguous()
+
+        with warnings.catch_warnings(action="ignore"), torch.no_grad():
+            self._graph = graphs.purified(make_fx(many)(*inputs), inputs)
+        self._inputs = inputs
+        self.seconds = graphs.estimated_seconds(self._graph)
+        self.run: Callable[..., Any] = graphs.streamlined(self._graph, inputs)
+        self.calls = 0
+
+    @property
+    def compile_seconds(self) -> float:
+        """An estimate from the size of the graph, the same on every machine."""
+        return 8 + 0.02 * len(self._graph.graph.nodes)
+
+    def compiled(self) -> Callable[..., Any]:
+        """By Inductor. It raises on a machine without a C++ compiler."""
+        from torch import _inductor
+
+        if graphs.raises(self._graph):
+            raise NotImplementedError("Inductor would drop a check that the graph makes")
+        graph: fx.GraphModule = graphs.copied(self._graph)
+        options = {"cpp_wrapper": self._inputs[0].is_cpu, "size_asserts": False}
+        with warnings.catch_warnings(action="ignore"), torch.no_grad():
+            return _inductor.compile(graph, list(self._inputs), options)
