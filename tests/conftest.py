@@ -25,3 +25,9 @@ def _seeded():
 @pytest.fixture(params=["cpu", pytest.param("cuda", marks=pytest.mark.cuda)])
 def device(request):
     return torch.device(request.param)
+
+
+@pytest.fixture
+def shared_data():
+    if "TORCHMC_DATA" not in os.environ:
+        pytest.skip("needs the reference data in the folder that TORCHMC_DATA names")

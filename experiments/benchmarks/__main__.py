@@ -1,57 +1,30 @@
-"""Time the minibatch samplers beside torch-sgld, posteriors, BlackJAX and torch.optim.SGD."""
+"""Time torchmc beside its peers."""
 
 import argparse
+import importlib
 
-import numpy as np
 import torch
 
-from experiments.benchmarks import jax_contenders, startup, torch_contenders
-from experiments.benchmarks.models import WORKLOADS, Workload
-from experiments.benchmarks.timing import race
+from experiments.benchmarks.models import WORKLOADS
+from experiments.posteriordb import MODELS
 
-PEERS = ["torch-sgld", "posteriors", "BlackJAX"]
-COLUMNS = ["model", "sampler", "ms", *PEERS, "SGD", "fused SGD"]
-RATIOS = ["fastest peer / ours", "ours / SGD", "ours / fused SGD"]
-
-
-def measure(name: str, whole: bool, momentum: bool, device: torch.device, rounds: int) -> None:
-    """Print a row for each of two samplers. A ratio is the median of the rounds' ratios."""
-    torch.manual_seed(0)
-    model, x, y = WORKLOADS[name]()
-    workload = Workload(model.to(device), x.to(device), y.to(device))
-    steps = torch_contenders.contenders(workload, momentum, whole)
-    steps |= jax_contenders.contenders(workload, momentum, whole)
-    times = race(steps, device, rounds, seconds=0.05)
-    times["BlackJAX"] = min((t for key, t in times.items() if "BlackJAX" in key), key=np.median)
-    fastest = min((times[peer] for peer in PEERS), key=np.median)
-    for sampler in ("SGHMC", "SGNHT") if momentum else ("SGLD", "PSGLD"):
-        ours = times[sampler]
-        milliseconds = [f"{np.median(times[key]) * 1e3:.4g}" for key in (sampler, *COLUMNS[3:])]
-        ratios = (fastest / ours, ours / times["SGD"], ours / times["fused SGD"])
-        _row([name, sampler, *milliseconds, *(f"{np.median(ratio):.2f}" for ratio in ratios)])
+PARTS = ["minibatch", "gradient", "diagnostics", "whole_run"]
 
 
 def main(argv: list[str] | None = None) -> None:
     parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--parts", nargs="+", choices=PARTS, default=PARTS)
     parser.add_argument("--device", type=torch.device, default="cpu")
-    parser.add_argument("--models", nargs="+", choices=WORKLOADS, default=list(WORKLOADS))
     parser.add_argument("--rounds", type=int, default=11)
+    parser.add_argument("--models", nargs="+", choices=WORKLOADS, default=list(WORKLOADS))
+    parser.add_argument("--posteriors", nargs="+", choices=MODELS, default=list(MODELS))
+    parser.add_argument("--draws", type=int, default=1000, help="and as many steps of warm-up")
     options = parser.parse_args(argv)
     if options.device.type == "cuda" and not torch.cuda.is_available():
         parser.error("--device cuda needs a GPU and a CUDA build of torch")
     print(f"torch {torch.__version__}, {options.device}, {torch.get_num_threads()} threads\n")
-    startup.report(str(options.device))
-    for whole, title in [(False, "The update alone"), (True, "One iteration of a training loop")]:
-        print(f"\n{title}\n")
-        _row(COLUMNS + RATIOS)
-        _row(["---"] * len(COLUMNS + RATIOS))
-        for name in options.models:
-            for momentum in (False, True):
-                measure(name, whole, momentum, options.device, options.rounds)
-
-
-def _row(cells: list[str]) -> None:
-    print(f"| {' | '.join(cells)} |", flush=True)
+    for part in options.parts:
+        importlib.import_module(f"experiments.benchmarks.{part}").report(options)
 
 
 if __name__ == "__main__":

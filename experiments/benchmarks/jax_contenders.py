@@ -80,6 +80,8 @@ def forward(module: nn.Module, value: Callable[[Any], Any], x: Any) -> Any:
             return x * value(module.weight)[:, None, None] + value(module.bias)[:, None, None]
         case nn.ReLU():
             return jax.nn.relu(x)
+        case nn.Tanh():
+            return jnp.tanh(x)
         case nn.AdaptiveAvgPool2d():
             return x.mean((2, 3))
         case nn.Flatten():

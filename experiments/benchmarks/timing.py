@@ -1,9 +1,12 @@
 """Times contenders in turn, so that a busy spell on the machine hits them all."""
 
+import os
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
 
 import numpy as np
+import psutil
 import torch
 from numpy.typing import NDArray
 
@@ -29,6 +32,23 @@ def race(
     calls = {name: max(1, round(seconds / timed(step, 1))) for name, step in steps.items()}
     table = [[timed(step, calls[name]) for name, step in steps.items()] for _ in range(rounds)]
     return dict(zip(steps, np.array(table).T, strict=True))
+
+
+@contextmanager
+def one_core() -> Iterator[None]:
+    """For torch, and for JAX, which has no setting for it. This needs Linux."""
+    cores, threads = os.sched_getaffinity(0), torch.get_num_threads()
+
+    def confine(allowed: set[int], count: int) -> None:
+        torch.set_num_threads(count)
+        for thread in psutil.Process().threads():
+            os.sched_setaffinity(thread.id, allowed)
+
+    confine({min(cores)}, 1)
+    try:
+        yield
+    finally:
+        confine(cores, threads)
 
 
 def _wait(device: torch.device) -> None:

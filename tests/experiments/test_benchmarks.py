@@ -1,3 +1,4 @@
+import re
 import subprocess
 import sys
 
@@ -18,17 +19,20 @@ def test_jax_runs_the_network_that_torch_runs(name):
     np.testing.assert_allclose(output, model(x).detach(), atol=1e-4)
 
 
-def test_every_sampler_is_timed_beside_every_peer():
-    command = [
-        sys.executable,
-        "-m",
-        "experiments.benchmarks",
-        "--models",
-        "mlp-1k",
-        "--rounds",
-        "1",
-    ]
+def table(options):
+    command = [sys.executable, "-m", "experiments.benchmarks", "--rounds", "1", *options.split()]
     lines = subprocess.check_output(command, text=True).splitlines()
-    rows = [line.strip("| ").split(" | ") for line in lines if line.startswith("| mlp-1k")]
+    return [line.strip("| ").split(" | ") for line in lines if re.search(r"\| [\d.e+-]+ \|$", line)]
+
+
+def test_every_sampler_is_timed_beside_every_peer():
+    rows = table("--parts minibatch --models mlp-1k")
     assert [row[1] for row in rows] == ["SGLD", "PSGLD", "SGHMC", "SGNHT"] * 2
     assert all(float(cell) > 0 for row in rows for cell in row[2:])
+
+
+@pytest.mark.usefixtures("shared_data")
+def test_the_exact_samplers_and_diagnostics_are_timed():
+    rows = table("--parts gradient diagnostics whole_run --posteriors gp_regr --draws 50")
+    assert len(rows) == 3 + 2 + 2
+    assert all(float(cell) > 0 for row in rows for cell in row[1:])

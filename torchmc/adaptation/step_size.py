@@ -5,13 +5,14 @@ from torch import Tensor
 
 _DELAY, _FORGETTING = 10, 0.75
 _LOG_LIMIT = 60.0
+_HIGHEST_AIM = 0.98
 
 
 class StepSize:
     """`current` is the step to try next, and `settled` the one to keep. Both are [chains]."""
 
     def __init__(self, first: Tensor, aim: float) -> None:
-        self.aim = aim
+        self.aim = torch.full_like(first, aim, dtype=torch.float64)
         self.restart(first, caution=0.05)
 
     @property
@@ -27,6 +28,11 @@ class StepSize:
         self.center = self.log_step = self.log_average = step.double().log()
         self.shortfall = torch.zeros_like(self.center)
         self.caution, self.count = caution, 0
+
+    def heed(self, divergent: Tensor) -> None:
+        """Raise every chain's aim if steps no larger than the settled one diverge."""
+        share = (divergent & (self.log_step <= self.log_average)).double().mean()
+        self.aim = self.aim + (_HIGHEST_AIM - self.aim) * share.sqrt()
 
     def observe(self, acceptance: Tensor) -> None:
         self.count += 1

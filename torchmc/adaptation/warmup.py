@@ -1,5 +1,6 @@
 """Schedules the tuning of a kernel over its warm-up."""
 
+import math
 from typing import Any
 
 import torch
@@ -12,6 +13,7 @@ from torchmc.dynamics import metrics
 from torchmc.dynamics.point import Point
 from torchmc.kernels.hmc import HMC
 from torchmc.kernels.kernel import Info, Kernel, TunedKernel, Tuning
+from torchmc.kernels.nuts import NUTS
 
 _UNTUNED_STEPS = 8
 """The mean length of HMC's trajectory, when it is neither given nor tuned."""
@@ -34,6 +36,7 @@ class Warmup:
         self._step_size: StepSize | None = None
         self._window: Window | None = None
         self._length: Length | None = None
+        self._heeds_divergences = isinstance(kernel, NUTS) and kernel.target_acceptance is None
         self._dim = position.shape[1]
         step = torch.ones_like(position[:, :1])
         if isinstance(kernel, TunedKernel):
@@ -49,17 +52,20 @@ class Warmup:
             self._form, self._fisher = _metric_kind(kernel, self._dim)
             self._ends = _window_ends(steps, self._fisher)
             self._open_window()
+            self.tuning = self.tuning._replace(most_steps=self._most_steps())
         if isinstance(kernel, HMC) and kernel.steps is None:
             self._length = Length(position)
 
     def observe(self, before: Any, after: Any, info: Info) -> None:
         """Learn from a transition between two states."""
         self._count += 1
-        step, metric, length = self.tuning
+        step, metric, length, _ = self.tuning
         last = self._count == self._steps
         if self._length:
             self._observe_length(self._length, before, info)
         if self._step_size:
+            if self._heeds_divergences and 3 * self._count > self._steps:
+                self._step_size.heed(info.stats["divergent"])
             self._step_size.observe(info.stats["acceptance"])
         if self._window:
             self._window.observe(after)
@@ -75,14 +81,13 @@ class Warmup:
             step = size.unsqueeze(-1).to(step.dtype)
         if self._length:
             time = self._length.settled if last else self._length.current
-            # Early steps can be tiny, and long trajectories are wasted until there is a metric.
-            length = min(max(1.0, time / step.median().item()), MOST_STEPS, 4 + self._count)
-        self.tuning = Tuning(step, metric, length)
+            length = min(max(1.0, time / step.median().item()), MOST_STEPS)
+        self.tuning = Tuning(step, metric, length, self._most_steps())
         if last:
             self._step_size = self._window = self._length = None
 
     def state_dict(self) -> dict[str, Any]:
-        step, metric, length = self.tuning
+        step, metric, length, _ = self.tuning
         parts = {name: dict(vars(part)) for name in _PARTS if (part := getattr(self, name))}
         return {"count": self._count, "tuning": [step, list(metric), length], "parts": parts}
 
@@ -90,12 +95,22 @@ class Warmup:
         """Into a new warm-up of the same kernel."""
         step, metric, length = saved["tuning"]
         self._count = saved["count"]
-        self.tuning = Tuning(step, metrics.from_tensors(metric), length)
+        self.tuning = Tuning(step, metrics.from_tensors(metric), length, self._most_steps())
         for name in _PARTS:
             if name in saved["parts"]:
                 vars(getattr(self, name)).update(saved["parts"][name])
             else:
                 setattr(self, name, None)
+
+    def _most_steps(self) -> float:
+        """It rises from 15 to 1023 over the first fifth of the warm-up."""
+        progress = 5 * self._count / max(1, self._steps)
+        tuning_metric = getattr(self._kernel, "tunes_metric", False)
+        return (
+            2 ** (4 + 6 * progress) - 1
+            if tuning_metric and self._steps > 0 and progress < 1
+            else math.inf
+        )
 
     def _open_window(self) -> None:
         ends = [end for end in self._ends if end > self._count]
@@ -105,7 +120,7 @@ class Warmup:
 
     def _observe_length(self, length: Length, before: Point, info: Info) -> None:
         assert info.end is not None
-        step, metric, mean_steps = self.tuning
+        step, metric, mean_steps, _ = self.tuning
         length.observe(
             before.position,
             info.end.point.position,

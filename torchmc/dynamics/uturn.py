@@ -27,6 +27,7 @@ def join(pairs: Tensor) -> tuple[Tensor, Tensor]:
 
 
 @functools.cache
+@torch.inference_mode(False)
 def _coefficients(dtype: torch.dtype, device: torch.device) -> tuple[Tensor, Tensor]:
     """Each check is a weighted sum of the 36 inner products of the six vectors."""
     first, left, left_end, right_end, right, last = torch.eye(6, dtype=dtype, device=device)

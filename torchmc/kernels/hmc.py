@@ -76,7 +76,7 @@ class HMC(_Trajectory):
         return 0.8
 
     def _length(self, tuning: Tuning, randomness: Randomness) -> int:
-        return 1 + int(randomness.shared * (2 * tuning.steps - 1))
+        return 1 + int(randomness.shared * min(2 * tuning.steps - 1, tuning.most_steps))
 
 
 @dataclass(frozen=True, kw_only=True)

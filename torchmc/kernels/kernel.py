@@ -1,5 +1,6 @@
 """What every transition has in common."""
 
+import math
 from abc import ABC, abstractmethod
 from dataclasses import dataclass
 from typing import Any, ClassVar, Literal, NamedTuple
@@ -16,11 +17,15 @@ MetricName = Literal["auto", "identity", "diagonal", "low_rank", "dense"]
 
 
 class Tuning(NamedTuple):
-    """`step_size` is [chains, 1]. `steps` is the mean number in a trajectory of HMC."""
+    """`step_size` is [chains, 1]. `steps` is the mean number in a trajectory of HMC.
+
+    `most_steps` keeps trajectories short early in a warm-up, when long ones would be wasted.
+    """
 
     step_size: Tensor
     metric: Metric
     steps: float
+    most_steps: float = math.inf
 
 
 class Info(NamedTuple):

@@ -21,7 +21,7 @@ _BLOCK_ELEMENTS = 1 << 18
 
 @dataclass(frozen=True, kw_only=True)
 class NUTS(TunedKernel):
-    """Multinomial NUTS (Hoffman and Gelman 2014; Betancourt 2017), tuned to an acceptance of 0.85.
+    """Multinomial NUTS (Hoffman and Gelman 2014; Betancourt 2017), tuned to an acceptance of 0.9.
 
     A trajectory doubles until it turns back or diverges, at most `max_depth` times. The host waits
     for the device once a doubling, to learn whether any chain goes on.
@@ -34,7 +34,7 @@ class NUTS(TunedKernel):
         self._settle(max_depth=arguments.whole("max_depth", self.max_depth, at_least=1))
 
     def best_acceptance(self, dim: int) -> float:
-        return 0.85
+        return 0.9
 
     def step(
         self, target: Target, state: Point, tuning: Tuning, randomness: Randomness
@@ -42,7 +42,7 @@ class NUTS(TunedKernel):
         trajectory = _Trajectory(target, state, tuning, randomness)
         for depth in range(self.max_depth):
             trajectory.double(depth)
-            if not trajectory.active.any():
+            if 4 << depth > tuning.most_steps + 1 or not trajectory.active.any():
                 break
         return trajectory.choice, Info(trajectory.stats())
 

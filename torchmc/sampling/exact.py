@@ -176,7 +176,7 @@ class ExactSampler(Sampler):
         self._stale = False
         if chains.steps >= self.warmup:
             sizes = [self._step_size(problem.group_of[name]) for name in problem.params]
-            step, metric, length = chains.warmup.tuning
+            step, metric, length, _ = chains.warmup.tuning
             if len(set(sizes)) > 1 and self.warmup:
                 self._check_group(max(self.param_groups, key=lambda group: group["lr"]))
                 self._check_group(min(self.param_groups, key=lambda group: group["lr"]))

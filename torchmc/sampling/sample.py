@@ -77,7 +77,7 @@ def sample(
     position = dispersed(evaluator, chains, spread, seed, kernel.uses_gradient)
     running = Chains(kernel, evaluator, position, seed, warmup)
     try:
-        with torch.no_grad():
+        with torch.inference_mode(kernel.exact):
             _run(running, collector, warmup + draws * thin, progress)
     except KeyboardInterrupt:
         if not collector.count:

@@ -1,7 +1,8 @@
 """A problem's density by plain autograd, a chain at a time: for any model, and as the oracle."""
 
 import math
-from typing import NamedTuple
+from collections.abc import Sequence
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -35,7 +36,9 @@ class Autograd:
         self.last_error: str | None = None
         self.found_gradient = False
 
+    @torch.inference_mode(False)
     def __call__(self, term: Term, position: Tensor, batch: Batch) -> tuple[Tensor, Tensor]:
+        batch = tuple(tensor.clone() if tensor.is_inference() else tensor for tensor in batch)
         values = torch.full_like(position[:, 0], -math.inf, dtype=torch.float64)
         slopes = torch.zeros_like(position if term.gradient else position[:, :0])
         for chain, finite in enumerate(position.isfinite().all(-1).tolist()):
@@ -52,20 +55,37 @@ class Autograd:
         return values, slopes
 
     def _one(self, term: Term, position: Tensor, batch: Batch, slope: Tensor) -> Tensor:
-        position = position.detach().requires_grad_(term.gradient)
-        with torch.set_grad_enabled(term.gradient):
-            values, prior = term.prior_part(self._problem, position)
-        likelihood, slopes = self._problem.differentiate(values, batch, term.gradient)
-        pairs = [
-            (value, part.to_dense() * term.likelihood)
-            for value, part in zip(values.values(), slopes, strict=True)
-            if part is not None
+        problem = self._problem
+        # With no prior and no transform, the values' gradients side by side are the position's.
+        chained = term.gradient and bool(term.prior or problem.space.transforms)
+        position = position.clone().requires_grad_(chained)
+        with torch.set_grad_enabled(chained):
+            values, prior = term.prior_part(problem, position)
+        likelihood: Any = 0.0
+        parts: Sequence[Tensor | None] = [None] * len(values)
+        if term.likelihood:
+            likelihood, parts = problem.differentiate(values, batch, term.gradient)
+        found = [
+            (value, part.to_dense() * term.likelihood, into)
+            for value, part, into in zip(values.values(), parts, self._pieces(slope), strict=True)
+            if part is not None and term.gradient
         ]
-        self.found_gradient |= bool(pairs)
-        if isinstance(prior, Tensor):
-            pairs += [(prior, torch.ones_like(prior))] if prior.requires_grad else []
-            prior = prior.detach()
-        if pairs:
-            outputs, weights = zip(*pairs, strict=True)
+        self.found_gradient |= bool(found)
+        if not chained:
+            for _, part, into in found:
+                into.copy_(part.reshape(-1))
+            return likelihood * term.likelihood + prior
+        outputs, weights = [value for value, _, _ in found], [part for _, part, _ in found]
+        if isinstance(prior, Tensor) and prior.requires_grad:
+            outputs, weights, prior = (
+                [*outputs, prior],
+                [*weights, torch.ones_like(prior)],
+                prior.detach(),
+            )
+        if outputs:
             slope.copy_(torch.autograd.grad(outputs, position, weights)[0])
         return likelihood * term.likelihood + prior
+
+    def _pieces(self, slope: Tensor) -> Sequence[Tensor]:
+        sizes = self._problem.space.sizes
+        return slope.split(sizes) if len(slope) else [slope] * len(sizes)

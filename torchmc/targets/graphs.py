@@ -1,56 +1,42 @@
-"""Passes over a traced graph. On small tensors, its time is the number of its calls."""
+"""What a traced graph does and costs, and the quickest way to call it from Python."""
 
 import copy
+import inspect
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from typing import Any
 
 import torch
 from torch import Tensor, fx
-from torch.fx.experimental.proxy_tensor import make_fx
+from torch._ops import OpOverload
 
-_CALL_SECONDS, _ELEMENT_SECONDS = 2e-6, 3e-10
-
-
-def purified(module: fx.GraphModule, inputs: Sequence[Tensor]) -> fx.GraphModule:
-    """Without writes in place or unused results, and with its constant parts worked out."""
-    if any(map(_writes, module.graph.nodes)):
-        module = make_fx(torch.func.functionalize(module))(*inputs)
-    if any(map(_writes, module.graph.nodes)):
-        raise NotImplementedError("the function changes a tensor outside it")
-    _prune(module)
-    values = _values(module, inputs)
-    constant: set[fx.Node] = set()
-    for node in module.graph.nodes:
-        if node.op in ("get_attr", "call_function") and constant.issuperset(node.all_input_nodes):
-            constant.add(node)
-    for node in list(module.graph.nodes):
-        if (
-            node in constant
-            and isinstance(values[node], Tensor)
-            and not constant >= set(node.users)
-        ):
-            name = f"folded_{node.name}"
-            module.register_buffer(name, values[node].detach())
-            with module.graph.inserting_before(node):
-                node.replace_all_uses_with(module.graph.get_attr(name), propagate_meta=True)
-    _prune(module)
-    return module
+_CALL_SECONDS, _ELEMENT_SECONDS = 1.5e-6, 3e-10
+_ARITHMETIC = ("add", "sub", "mul", "div")
 
 
-def streamlined(module: fx.GraphModule, inputs: Sequence[Tensor]) -> Callable[..., Any]:
-    return module.forward
+def values_of(module: fx.GraphModule, inputs: Sequence[Tensor]) -> dict[fx.Node, Any]:
+    interpreter = fx.Interpreter(module, garbage_collect_values=False)
+    interpreter.run(*inputs)
+    return interpreter.env
 
 
-def estimated_seconds(module: fx.GraphModule) -> float:
-    """Of one call, less its matrix products: the part that compilation can save."""
-    calls = [node for node in module.graph.nodes if node.op == "call_function"]
-    results = [n.meta.get("val") for n in calls if not getattr(n.target, "is_view", False)]
-    elements = sum(result.numel() for result in results if isinstance(result, Tensor))
-    return len(calls) * _CALL_SECONDS + elements * _ELEMENT_SECONDS
+def name_of(node: fx.Node) -> str:
+    """That of a torch operation, without its overload; else empty."""
+    return node.target.overloadpacket.__name__ if isinstance(node.target, OpOverload) else ""
 
 
-def raises(module: fx.GraphModule) -> bool:
-    return any(map(_checks, module.graph.nodes))
+def writes(node: fx.Node) -> bool:
+    return isinstance(node.target, OpOverload) and node.target._schema.is_mutable
+
+
+def checks(node: fx.Node) -> bool:
+    """Whether it is called for the error that it may raise."""
+    return isinstance(node.target, OpOverload) and not node.target._schema.returns
+
+
+def prune(module: fx.GraphModule) -> None:
+    module.graph.eliminate_dead_code(lambda n: n.op in ("placeholder", "output") or checks(n))
+    module.recompile()
 
 
 def copied(module: fx.GraphModule) -> fx.GraphModule:
@@ -58,21 +44,52 @@ def copied(module: fx.GraphModule) -> fx.GraphModule:
     return fx.GraphModule(module, copy.deepcopy(module.graph))
 
 
-def _values(module: fx.GraphModule, inputs: Sequence[Tensor]) -> dict[fx.Node, Any]:
-    interpreter = fx.Interpreter(module, garbage_collect_values=False)
-    interpreter.run(*inputs)
-    return interpreter.env
+def estimated_seconds(values: dict[fx.Node, Any]) -> float:
+    """Of one call, less its matrix products: the part that compilation can save."""
+    calls = [node for node in values if node.op == "call_function"]
+    results = [values[node] for node in calls if not getattr(node.target, "is_view", False)]
+    elements = sum(result.numel() for result in results if isinstance(result, Tensor))
+    return len(calls) * _CALL_SECONDS + elements * _ELEMENT_SECONDS
 
 
-def _prune(module: fx.GraphModule) -> None:
-    module.graph.eliminate_dead_code(lambda n: n.op in ("placeholder", "output") or _checks(n))
+def streamlined(module: fx.GraphModule, inputs: Sequence[Tensor]) -> Callable[..., Any]:
+    """The graph on `torch.mul` and the like, which take a third of the time of `torch.ops`."""
+    module = copied(module)
+    values = values_of(module, inputs)
+    for node in list(module.graph.nodes):
+        if name := name_of(node):
+            args, kwargs = fx.map_arg((node.args, node.kwargs), values.__getitem__)
+            _bind_directly(node, name, args, kwargs, values[node])
+        if name in _ARITHMETIC and isinstance(args[1], int | float) and node.op == "call_function":
+            _hold_scalar(module, node, args[0], args[1])
     module.recompile()
+    vars(module).update(module._buffers)  # Found without a call to `Module.__getattr__`.
+    return module.forward
 
 
-def _writes(node: fx.Node) -> bool:
-    return isinstance(node.target, torch._ops.OpOverload) and node.target._schema.is_mutable
+def _bind_directly(node: fx.Node, name: str, args: Any, kwargs: Any, expected: Any) -> None:
+    for owner in (torch, Tensor):
+        function: Any = getattr(owner, name, None)
+        if inspect.isbuiltin(function) or inspect.ismethoddescriptor(function):
+            with suppress(TypeError, RuntimeError):
+                if _identical(function(*args, **kwargs), expected):
+                    node.op = "call_function" if owner is torch else "call_method"
+                    node.target = function if owner is torch else name
+                    return
 
 
-def _checks(node: fx.Node) -> bool:
-    """Whether it is called for the error that it may raise."""
-    return isinstance(node.target, torch._ops.OpOverload) and not node.target._schema.returns
+def _identical(found: Any, expected: Any) -> bool:
+    if isinstance(expected, list | tuple):
+        return len(found) == len(expected) and all(map(_identical, found, expected))
+    if not isinstance(expected, Tensor) or not isinstance(found, Tensor):
+        return False
+    return found.dtype == expected.dtype and torch.equal(found.nan_to_num(), expected.nan_to_num())
+
+
+def _hold_scalar(module: fx.GraphModule, node: fx.Node, operand: Any, scalar: float) -> None:
+    """A Python number would be made into a tensor, and cast, at every call."""
+    if isinstance(operand, Tensor) and operand.dtype in (torch.float32, torch.float64):
+        name = f"scalar_{node.name}"
+        module.register_buffer(name, torch.tensor(scalar, dtype=operand.dtype, device="cpu"))
+        with module.graph.inserting_before(node):
+            node.update_arg(1, module.graph.get_attr(name))

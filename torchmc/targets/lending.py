@@ -15,21 +15,27 @@ def named_tensors(model: nn.Module) -> dict[str, Tensor]:
 
 
 @contextmanager
-def borrowed(model: nn.Module) -> Iterator[dict[str, Tensor]]:
-    """The model's tensors, with the model in eval mode.
-
-    Their `data`, `grad` and `requires_grad` may be replaced, and the modules may set attributes.
-    """
-    live = named_tensors(model)
-    own = [(t, t.data, t.grad, t.requires_grad) for t in live.values() if t.is_leaf]
+def evaluating(model: nn.Module) -> Iterator[None]:
+    """Eval mode. Attributes that the modules set meanwhile are taken back."""
     attributes = [(vars(module), vars(module).copy()) for module in model.modules()]
     try:
         model.eval()
-        yield live
+        yield
+    finally:
+        for current, before in attributes:
+            current.clear()
+            current.update(before)
+
+
+@contextmanager
+def borrowed(model: nn.Module) -> Iterator[dict[str, Tensor]]:
+    """`evaluating`, with tensors whose `data`, `grad` and `requires_grad` may be replaced."""
+    live = named_tensors(model)
+    own = [(t, t.data, t.grad, t.requires_grad) for t in live.values() if t.is_leaf]
+    try:
+        with evaluating(model):
+            yield live
     finally:
         for tensor, data, grad, requires_grad in own:
             tensor.grad = None
             tensor.data, tensor.grad, tensor.requires_grad = data, grad, requires_grad
-        for current, before in attributes:
-            current.clear()
-            current.update(before)

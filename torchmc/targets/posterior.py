@@ -14,7 +14,7 @@ from torchmc import arguments
 from torchmc.likelihoods import Gaussian, as_likelihood
 from torchmc.targets import priors
 from torchmc.targets.data import Batch, Data, read
-from torchmc.targets.lending import borrowed
+from torchmc.targets.lending import borrowed, evaluating, named_tensors
 from torchmc.targets.problem import Problem
 from torchmc.targets.space import Space, Values, transform_for
 from torchmc.tensors import as_tensor, widened, working_dtype
@@ -92,7 +92,8 @@ class Posterior(Problem):
         return self._prior.log_prob(values)
 
     def log_likelihood(self, values: Values, batch: Batch) -> Tensor:
-        with borrowed(self.model) as live:
+        with evaluating(self.model):
+            live = named_tensors(self.model)
             tensors = {name: values.get(name, _constant(t)) for name, t in live.items()}
             output = torch.func.functional_call(self.model, tensors, *self.arguments(batch))
         return self._total(output, batch, values)

@@ -65,12 +65,11 @@ class Target:
     @contextmanager
     def plainly(self) -> Iterator[None]:
         """Evaluate by plain autograd, and let errors through."""
-        before = self._tracing
-        self._tracing, self.autograd.strict = False, True
+        self.autograd.strict = True
         try:
             yield
         finally:
-            self._tracing, self.autograd.strict = before, False
+            self.autograd.strict = False
 
     def audit(self, point: Point, gradient: bool, settled: bool) -> None:
         """Raise unless a point still has the value that it had, finely enough for a test.
@@ -99,10 +98,11 @@ class Target:
 
     def _run(self, term: Term, position: Tensor, batch: Batch | None) -> tuple[Tensor, Tensor]:
         """With no `batch`, the data is a constant of the graph."""
-        if self._tracing:
-            key = (term, position.shape, batch and [*map(Tensor.size, batch)].__repr__())
+        if not self.autograd.strict and (self._tracing or not term.likelihood):
+            key = (term, position.shape, batch and tuple(map(Tensor.size, batch)))
             if key not in self._programs and len(self._programs) < _MOST_PROGRAMS:
-                self._programs[key] = self._trace(term, position, batch)
+                with torch.inference_mode(False):
+                    self._programs[key] = self._trace(term, position, batch)
             if program := self._programs.get(key):
                 program.calls += 1
                 try:
@@ -111,7 +111,12 @@ class Target:
                     self._programs[key] = None
                 except (RuntimeError, IndexError):
                     pass  # Some chain is where an operation fails. Plain autograd tells which.
-        return self.autograd(term, position, self._data(batch))
+        if self._tracing or self.autograd.strict or not (term.prior and term.likelihood):
+            return self.autograd(term, position, self._data(batch))
+        # The prior can be traced even if the model cannot.
+        value, slope = self.autograd(term._replace(prior=0.0), position, self._data(batch))
+        prior, pull = self._run(Term(term.prior, 0.0, term.gradient), position, None)
+        return value.add_(prior), slope.add_(pull)
 
     def _data(self, batch: Batch | None) -> Batch:
         return (self._whole or ()) if batch is None else batch
@@ -119,11 +124,13 @@ class Target:
     def _trace(self, term: Term, position: Tensor, batch: Batch | None) -> Program | None:
         def log_density(one: Tensor, *given: Tensor) -> Tensor:
             values, prior = term.prior_part(self.problem, one)
+            if not term.likelihood:
+                return one.new_zeros((), dtype=torch.float64) + prior
             likelihood = self.problem.log_likelihood(values, given or self._data(None))
             return likelihood * term.likelihood + prior
 
         inputs = [tensor.contiguous().clone() for tensor in (position, *(batch or ()))]
-        few = self._data(batch)
+        few = self._data(batch) if term.likelihood else ()
         few = tuple(tensor[:_CHECKED_CHAINS] for tensor in few) if term.per_chain else few
         expected = self.autograd(term, position[:_CHECKED_CHAINS], few)
 
@@ -147,7 +154,8 @@ class Target:
     def _speed_up(self, program: Program) -> None:
         verify = self._uncompiled.pop(program)
         try:
-            compiled = program.compiled()
+            with torch.inference_mode(False):
+                compiled = program.compiled()
             verify(compiled)
             program.run = compiled
             _LOG.info("compiled the gradient")

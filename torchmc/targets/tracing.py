@@ -5,10 +5,11 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
-from torch import Tensor, fx
+from torch import Tensor
 from torch.fx.experimental.proxy_tensor import make_fx
 
 from torchmc.targets import graphs
+from torchmc.targets.simplify import simplified, with_fusible_products
 from torchmc.targets.validity import Validity
 
 Function = Callable[..., Tensor]
@@ -36,27 +37,29 @@ class Program:
             dims = (0, *[0 if per_chain else None] * len(batch))
             # A chain that has diverged must not upset an operation that all the chains share.
             value, slope = torch.vmap(one, dims)(position.nan_to_num(), *batch)
-            return value.contiguous(), slope.contiguous()
+            return value, slope
 
         with warnings.catch_warnings(action="ignore"), torch.no_grad():
-            self._graph = graphs.purified(make_fx(many)(*inputs), inputs)
+            self._graph = simplified(make_fx(many)(*inputs), inputs)
+            self.seconds = graphs.estimated_seconds(graphs.values_of(self._graph, inputs))
+            self.run: Callable[..., Any] = graphs.streamlined(self._graph, inputs)
         self._inputs = inputs
-        self.seconds = graphs.estimated_seconds(self._graph)
-        self.run: Callable[..., Any] = graphs.streamlined(self._graph, inputs)
         self.calls = 0
 
     @property
     def compile_seconds(self) -> float:
         """An estimate from the size of the graph, the same on every machine."""
-        return 8 + 0.02 * len(self._graph.graph.nodes)
+        return 10 + 0.02 * len(self._graph.graph.nodes)
 
     def compiled(self) -> Callable[..., Any]:
         """By Inductor. It raises on a machine without a C++ compiler."""
         from torch import _inductor
 
-        if graphs.raises(self._graph):
+        if any(map(graphs.checks, self._graph.graph.nodes)):
             raise NotImplementedError("Inductor would drop a check that the graph makes")
-        graph: fx.GraphModule = graphs.copied(self._graph)
-        options = {"cpp_wrapper": self._inputs[0].is_cpu, "size_asserts": False}
+        graph = with_fusible_products(self._graph, self._inputs)
+        # A wrapper in C++ saves a microsecond a call, but has no binding for these operations.
+        linalg = any("linalg" in graphs.name_of(node) for node in graph.graph.nodes)
+        options = {"cpp_wrapper": self._inputs[0].is_cpu and not linalg, "size_asserts": False}
         with warnings.catch_warnings(action="ignore"), torch.no_grad():
             return _inductor.compile(graph, list(self._inputs), options)

@@ -1,0 +1,143 @@
+"""A leapfrog step of HMC on a small network, beside Pyro and BlackJAX, for each of four chains."""
+
+import argparse
+import itertools
+import time
+from typing import Any
+
+import blackjax
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pyro
+import torch
+from jax.flatten_util import ravel_pytree
+from torch import Tensor, nn
+from torch.distributions import Normal
+
+import torchmc
+from experiments import tables
+from experiments.benchmarks.jax_contenders import forward
+from experiments.benchmarks.timing import Step, one_core, race
+from torchmc.sampling.chains import Chains
+from torchmc.targets.target import Target
+
+CHAINS, STEPS, STEP_SIZE = 4, 50, 1e-4
+PROBLEMS = {
+    "8-50-1 ReLU, 927 rows": ([8, 50, 1], nn.ReLU, 927),
+    "4-10-1 tanh, 100 rows": ([4, 10, 1], nn.Tanh, 100),
+    "20-100-100-1 ReLU, 5000 rows": ([20, 100, 100, 1], nn.ReLU, 5000),
+}
+
+
+class _FixedLength(torchmc.kernels.HMC):
+    def _length(self, *_: Any) -> int:
+        return STEPS
+
+
+def report(options: argparse.Namespace) -> None:
+    columns = ["network", "compiled", "traced", "optimizer", "Pyro", "BlackJAX"]
+    ratios = ["Pyro / compiled", "BlackJAX / compiled", "seconds to compile"]
+    tables.heading("Microseconds a leapfrog step and chain, one core", columns + ratios)
+    with one_core():
+        for name in PROBLEMS:
+            _measure(name, options)
+
+
+def _measure(name: str, options: argparse.Namespace) -> None:
+    widths, activation, rows = PROBLEMS[name]
+    layers = [m for a, b in itertools.pairwise(widths) for m in (nn.Linear(a, b), activation())]
+    model = nn.Sequential(*layers[:-1]).to(options.device)
+    x, y = (torch.randn(rows, width, device=options.device) for width in (widths[0], 1))
+    start = time.perf_counter()
+    steps = {"compiled": _sample_step(model, x, y, compile=True)}
+    compiling = time.perf_counter() - start
+    steps["traced"] = _sample_step(model, x, y, compile=False)
+    steps |= {f"Pyro {jit}": _pyro_step(model, x, y, jit) for jit in (False, True)}
+    steps["BlackJAX"] = _blackjax_step(model, x, y)
+    steps["optimizer"] = _optimizer_step(model, x, y)
+    times = race(steps, options.device, options.rounds, seconds=0.1)
+    times["Pyro"] = min(times["Pyro False"], times["Pyro True"], key=np.median)
+    for vectorised in ("compiled", "traced", "BlackJAX"):
+        times[vectorised] = times[vectorised] / CHAINS
+    shown = [
+        times[key] * 1e6 / STEPS for key in ("compiled", "traced", "optimizer", "Pyro", "BlackJAX")
+    ]
+    ratios = [times[peer] / times["compiled"] for peer in ("Pyro", "BlackJAX")]
+    tables.row([name, *map(np.median, shown + ratios), compiling])
+
+
+def _sample_step(model: nn.Module, x: Tensor, y: Tensor, compile: bool) -> Step:
+    """What `sample` repeats, audits included."""
+    likelihood = torchmc.likelihoods.Gaussian(1.0)
+    posterior = torchmc.Posterior(model, (x, y), likelihood=likelihood, prior=Normal(0.0, 1.0))
+    position = posterior.start()[0].repeat(CHAINS, 1)
+    kernel, target = _FixedLength(step_size=STEP_SIZE), Target(posterior, CHAINS, compile)
+    return torch.inference_mode()(Chains(kernel, target, position, 0, 0).advance)
+
+
+def _optimizer_step(model: nn.Module, x: Tensor, y: Tensor) -> Step:
+    class Sampler(torchmc.HMC):
+        _kernel_class = _FixedLength
+
+        def _inspect(self) -> None:
+            """The step is tiny on purpose."""
+
+    lr = len(x) * STEP_SIZE**2 / 2
+    sampler = Sampler(model, lr, num_data=len(x), prior=Normal(0.0, 1.0))
+
+    def closure() -> Tensor:
+        loss = nn.functional.mse_loss(model(x), y) / 2
+        loss.backward()
+        return loss
+
+    return lambda: sampler.step(closure)
+
+
+def _pyro_step(model: nn.Module, x: Tensor, y: Tensor, jit: bool) -> Step:
+    """A Pyro model, with or without its JIT. Its chains do not share work."""
+    shapes = {name: param.shape for name, param in model.named_parameters()}
+    zero = x.new_zeros(())
+
+    def program() -> None:
+        hidden = x
+        for index, layer in enumerate(model.children()):
+            if not isinstance(layer, nn.Linear):
+                hidden = layer(hidden)
+                continue
+            weight, bias = (
+                pyro.sample(n, pyro.distributions.Normal(zero, 1.0).expand(shapes[n]).to_event())
+                for n in (f"{index}.weight", f"{index}.bias")
+            )
+            hidden = nn.functional.linear(hidden, weight, bias)
+        pyro.sample("y", pyro.distributions.Normal(hidden, 1.0).to_event(), obs=y)
+
+    start = {name: param.detach().clone() for name, param in model.named_parameters()}
+    kernel = pyro.infer.HMC(
+        program,
+        step_size=STEP_SIZE,
+        trajectory_length=STEP_SIZE * (STEPS + 0.5),
+        adapt_step_size=False,
+        adapt_mass_matrix=False,
+        jit_compile=jit,
+        ignore_jit_warnings=True,
+        init_strategy=pyro.infer.autoguide.init_to_value(values=start),
+    )
+    kernel.setup(0)
+    return lambda: kernel.sample(kernel.initial_params)
+
+
+def _blackjax_step(model: nn.Module, x: Tensor, y: Tensor) -> Step:
+    names = {param: name for name, param in model.named_parameters()}
+    flat, unravel = ravel_pytree({n: jnp.array(p.numpy(force=True)) for p, n in names.items()})
+    inputs, targets = jnp.array(x.numpy(force=True)), jnp.array(y.numpy(force=True))
+
+    def log_density(position: Any) -> Any:
+        values = unravel(position)
+        residual = forward(model, lambda param: values[names[param]], inputs) - targets
+        return -(jnp.sum(residual**2) + jnp.sum(position**2)) / 2
+
+    kernel = blackjax.hmc(log_density, STEP_SIZE, jnp.ones_like(flat), STEPS)
+    state = jax.vmap(kernel.init)(jnp.tile(flat, (CHAINS, 1)))
+    keys, step = jax.random.split(jax.random.key(0), CHAINS), jax.jit(jax.vmap(kernel.step))
+    return lambda: jax.block_until_ready(step(keys, state)[0])
