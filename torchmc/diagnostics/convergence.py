@@ -62,10 +62,10 @@ def _rank_rhat(chains: Tensor) -> Tensor:
     halves = _split(chains)
     ordered, order = ranks.sort(halves.flatten(1))
     median = (ordered[:, ordered.shape[1] // 2 - 1] + ordered[:, ordered.shape[1] // 2]) / 2
-    folded = ranks.sort((halves.flatten(1) - median[:, None]).abs_())
+    distances, places = ranks.sort((ordered - median[:, None]).abs_(), in_runs=True)
     bulk, tail = (
         _plain_rhat(ranks.normal_scores(*pair).view_as(halves))
-        for pair in ((ordered, order), folded)
+        for pair in ((ordered, order), (distances, order.gather(1, places)))
     )
     return bulk.fmax(tail)
 

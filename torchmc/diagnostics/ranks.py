@@ -8,11 +8,12 @@ import torch
 from torch import Tensor
 
 
-def sort(rows: Tensor) -> tuple[Tensor, Tensor]:
-    """The sorted rows, and where each value came from."""
+def sort(rows: Tensor, in_runs: bool = False) -> tuple[Tensor, Tensor]:
+    """The sorted rows, and where each value came from. `in_runs` says that they need only merging."""
     if not rows.is_cpu:
         return rows.sort()
-    order = torch.from_numpy(np.argsort(rows.numpy()))  # Several times as fast as torch's.
+    # numpy's is several times as fast as torch's, and its stable one finds the runs.
+    order = torch.from_numpy(np.argsort(rows.numpy(), stable=in_runs))
     return rows.gather(-1, order), order
 
 

@@ -72,6 +72,8 @@ def summarise(
     chains, draws = store.shape
     weights = torch.tensor(store.weights(), dtype=torch.float64, device="cpu")
     weights /= weights.sum()
+    if outputs is not None and outputs.eq(outputs[0, 0]).all():
+        outputs = None  # They say nothing about the chains.
     rows: dict[str, Row] = {}
     judged: dict[str, Row] = {}
     first = store.snapshots()[0]

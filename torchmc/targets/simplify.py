@@ -1,6 +1,7 @@
 """Takes out of a traced graph what autograd and `vmap` put in needlessly: about half of it."""
 
 from collections.abc import Sequence
+from operator import attrgetter
 from typing import Any
 
 import torch
@@ -22,7 +23,7 @@ _NEUTRAL = {"add": 0, "sub": 0, "mul": 1, "div": 1, "pow": 1}
 def simplified(module: fx.GraphModule, inputs: Sequence[Tensor]) -> fx.GraphModule:
     """An equal graph, with no writes in place."""
     if any(map(graphs.writes, module.graph.nodes)):
-        module = make_fx(torch.func.functionalize(module))(*inputs)
+        module = _functional(module, inputs)
     if any(map(graphs.writes, module.graph.nodes)):
         raise NotImplementedError("the function changes a tensor outside it")
     graphs.prune(module)
@@ -31,6 +32,19 @@ def simplified(module: fx.GraphModule, inputs: Sequence[Tensor]) -> fx.GraphModu
         _Simplifier(module, inputs).run()
         graphs.prune(module)
     return module
+
+
+def _functional(module: fx.GraphModule, inputs: Sequence[Tensor]) -> fx.GraphModule:
+    # Only what derives from an argument is made functional, so the constants become arguments.
+    nodes = module.graph.find_nodes(op="get_attr")
+    constants = {node: attrgetter(node.target)(module) for node in nodes}
+
+    def run(given: Sequence[Tensor], held: Sequence[Tensor]) -> Any:
+        return fx.Interpreter(module).run(*given, initial_env=dict(zip(nodes, held, strict=True)))
+
+    return make_fx(lambda *given: torch.func.functionalize(run)(given, [*constants.values()]))(
+        *inputs
+    )
 
 
 def with_fusible_products(module: fx.GraphModule, inputs: Sequence[Tensor]) -> fx.GraphModule:
@@ -77,7 +91,7 @@ class _Simplifier:
                 return same
             if name == "sum" and self._sums_nothing(node):
                 return self._reshaped(node.args[0], value.shape)
-            if name in ("mm", "bmm") and self._values[node.args[0]].shape[-1] == 1:
+            if name in ("mm", "bmm") and self._first(node).shape[-1] == 1:
                 return self._call(aten.mul.Tensor, *node.args)
             if torch.Tag.pointwise in node.target.tags:  # type: ignore[union-attr]
                 return self._before_expansion(node)
@@ -117,8 +131,11 @@ class _Simplifier:
             return argument in self._constants and bool((self._values[argument] == number).all())
         return argument == number
 
+    def _first(self, node: fx.Node) -> Tensor:
+        return self._values[node.all_input_nodes[0]]
+
     def _sums_nothing(self, node: fx.Node) -> bool:
-        given, result = self._values[node.args[0]], self._values[node]  # type: ignore[index]
+        given, result = self._first(node), self._values[node]
         return (given.numel(), given.dtype) == (result.numel(), result.dtype)
 
     def _reshaped(self, source: Any, shape: torch.Size) -> fx.Node:
