@@ -87,14 +87,16 @@ def test_a_sampled_noise_scale():
     root = torch.distributions.PowerTransform(torch.tensor(-0.5))
     prior = torch.distributions.TransformedDistribution(Gamma(2.0, 3.0), [root])
     draws = run(line.target(likelihood=Gaussian(prior)), warmup=400)
-    shape, rate = 2 + 12 / 2, 3 + (line.y - line.model.bias).square().sum() / 2
+    shape, rate = 2 + 12 / 2, 3 + (line.y - line.model.bias).square().sum().item() / 2
     assert_moments(draws["noise_std"] ** -2, shape / rate, shape / rate**2)
 
     predictive = draws.predictive(line.x)
     normals = Normal(draws.outputs(line.x).flatten(0, 1), draws["noise_std"].view(-1, 1, 1))
     expected = normals.log_prob(line.y[:, None]).exp().mean(0).log()[:, 0]
     torch.testing.assert_close(predictive.log_prob(line.y), expected, rtol=1e-4, atol=1e-4)
-    assert predictive.var.mean() == pytest.approx(draws["noise_std"].square().mean(), rel=1e-3)
+    assert predictive.var.mean() == pytest.approx(
+        draws["noise_std"].square().mean().item(), rel=1e-3
+    )
     assert normals.cdf(predictive.interval(0.8)[1]).mean() == pytest.approx(0.9, abs=1e-3)
 
 

@@ -13,13 +13,15 @@ MOST_STEPS = 256
 
 _RATE, _DECAY = 0.05, 0.95
 _MEAN_RATE = 0.02
+_COST = 0.5
+"""The criterion is divided by this power of the length, which else drifts on its flat top."""
 
 
 class Length:
     """`current` and `settled` are the mean duration of a trajectory: steps times step size."""
 
     def __init__(self, position: Tensor) -> None:
-        self.mean = position
+        self.mean, self.size = position, position.new_zeros(len(position)).double()
         self.log_time = self.log_average = self.square = 0.0
         self.count = 0
 
@@ -37,17 +39,20 @@ class Length:
         end: Tensor,
         velocity: Tensor,
         chance: Tensor,
-        share: float,
+        time: Tensor,
         step: float,
     ) -> None:
-        """`share` is this trajectory's length over the mean. This waits for the device."""
+        """`time` is each chain's duration of this trajectory. This waits for the device."""
         self.count += 1
-        self.mean = self.mean.lerp(start, max(_MEAN_RATE, self.count**-0.5 / 2))
+        rate = max(_MEAN_RATE, self.count**-0.5 / 2)
+        self.mean = self.mean.lerp(start, rate)
         before, after = (start - self.mean).double(), (end - self.mean).double()
-        change = after.square().sum(-1) - before.square().sum(-1)
-        # Each chain counts alike, whatever the scale of its mode, or its distance from one.
-        size = (after.square() + before.square()).sum(-1)
-        slopes = share * chance * change * (after * velocity).sum(-1) / size.square()
+        distance = before.square().sum(-1)
+        change = after.square().sum(-1) - distance
+        self.size = self.size.lerp(distance, rate)
+        growth = 2 * time * (after * velocity).sum(-1)
+        # Each chain counts alike, whatever the scale of its mode.
+        slopes = chance * change * (2 * growth - _COST * change) / self.size.square()
         slope = slopes.nan_to_num(0, 0, 0).mean().item()
         self.square += (1 - _DECAY) * (slope**2 - self.square)
         if self.square:

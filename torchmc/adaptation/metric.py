@@ -23,7 +23,7 @@ class Window:
 
     def __init__(self, form: str, fisher: bool, length: int, dim: int) -> None:
         self.form, self.fisher = form, fisher
-        self.thin = -(-length // (max(128, 4 * dim) if form == "dense" else 64))
+        self.thin = -(-length // (max(128, 4 * dim) if form == "dense" else 128))
         self.count = 0
         self.kept: list[Tensor] = []
         self.mean = self.squares = torch.zeros(())
@@ -52,6 +52,12 @@ class Window:
         rows /= (len(self.kept) - 1) ** 0.5
         basis = torch.linalg.qr(torch.cat(list(rows), dim=1).mT).Q
         rows = rows @ basis
+        if self.fisher and self.form == "low_rank":
+            # Most directions are left alone, so the typical one must need no stretch.
+            typical = torch.linalg.svdvals(rows)[..., (min(dim, len(self.kept)) - 1) // 2]
+            factor = _usable((typical[0] / typical[1]).sqrt(), torch.ones_like(typical[0]))
+            rows = rows * torch.stack([1 / factor, factor])[..., None, None]
+            scale = scale * factor.unsqueeze(-1).to(scale.dtype)
         covariance = _geometric_mean(*rows) if self.fisher else _shrunk(rows[0], dim)
         values, vectors = torch.linalg.eigh(covariance)
         stretch, vectors = values.clamp(min=_RIDGE).sqrt(), basis @ vectors

@@ -19,7 +19,7 @@ _UNTUNED_STEPS = 8
 """The mean length of HMC's trajectory, when it is neither given nor tuned."""
 _LAST_SHARE = 0.15
 """The end of the warm-up, in which the metric is fixed and the step size settles."""
-_CAUTION, _LAST_CAUTION = 0.1, 0.25
+_CAUTION, _LAST_CAUTION = 0.1, 0.5
 _PARTS = ("_step_size", "_window", "_length")
 
 
@@ -120,13 +120,13 @@ class Warmup:
 
     def _observe_length(self, length: Length, before: Point, info: Info) -> None:
         assert info.end is not None
-        step, metric, mean_steps, _ = self.tuning
+        step, metric, *_ = self.tuning
         length.observe(
             before.position,
             info.end.point.position,
             metric.push(info.end.momentum),
             info.stats["acceptance"],
-            share=info.stats["steps"][0].item() / mean_steps,
+            time=info.stats["steps"] * step[:, 0],
             step=step.median().item(),
         )
 
