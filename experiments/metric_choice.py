@@ -22,7 +22,7 @@ Judged = tuple[Any, Callable[[torchmc.Draws], Tensor]]
 FORMS = {"posteriordb": ["diagonal", "dense"], "networks": ["diagonal", "low_rank"]}
 NETWORKS = {
     "yacht, 6-10-1": ("uci/yacht.npz", 10),
-    "energy, 8-30-1": ("uci/energy.npz", 30),
+    "concrete, 8-20-1": ("uci/concrete.npz", 20),
     "credit, 24-5-1": ("german_credit.npz", 5),
     "credit, 24-20-1": ("german_credit.npz", 20),
 }

@@ -1,4 +1,4 @@
-"""The one test of every exact kernel: chains that start at exact draws must move, and stay exact."""
+"""The test of every exact kernel: chains that start at exact draws must move, and stay exact."""
 
 import torch
 from torch import nn

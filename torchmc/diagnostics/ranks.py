@@ -9,7 +9,7 @@ from torch import Tensor
 
 
 def sort(rows: Tensor, in_runs: bool = False) -> tuple[Tensor, Tensor]:
-    """The sorted rows, and where each value came from. `in_runs` says that they need only merging."""
+    """The sorted rows, and where each value came from. `in_runs` says that merging will do."""
     if not rows.is_cpu:
         return rows.sort()
     # numpy's is several times as fast as torch's, and its stable one finds the runs.

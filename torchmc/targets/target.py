@@ -99,7 +99,7 @@ class Target:
     def _run(self, term: Term, position: Tensor, batch: Batch | None) -> tuple[Tensor, Tensor]:
         """With no `batch`, the data is a constant of the graph."""
         if not self.autograd.strict and (self._tracing or not term.likelihood):
-            key = (term, position.shape, batch and tuple(t.shape for t in batch))
+            key = (term, position.shape, batch is None, *(t.shape for t in batch or ()))
             if key not in self._programs and len(self._programs) < _MOST_PROGRAMS:
                 with torch.inference_mode(False):
                     self._programs[key] = self._trace(term, position, batch)
