@@ -8,6 +8,7 @@ import torch
 from torch.utils.data import DataLoader, TensorDataset
 
 from experiments import demo
+from tests.problems import X, Y
 
 ROOT = Path(__file__).parent.parent
 BLOCK = re.compile(r"^```python\n(.*?)^```", re.DOTALL | re.MULTILINE)
@@ -20,12 +21,14 @@ def run(page, names):
     return names
 
 
-def test_the_readme_samples_a_digit_classifier():
+def test_the_readme_samples_a_digit_classifier_and_then_a_small_model():
+    first, second = BLOCK.findall((ROOT / "README.md").read_text("utf-8"))
     train, test = demo.load()
     train = TensorDataset(*train)
-    given = {"model": demo.network(), "train": train, "x_test": test.x}
-    names = run(ROOT / "README.md", given | {"loader": DataLoader(train, 650, shuffle=True)})
+    names = {"model": demo.network(), "train": train, "x_test": test.x}
+    exec(first, names := names | {"loader": DataLoader(train, 650, shuffle=True)})
     assert torch.mean((names["probs"].argmax(-1) == test.y).float()) > 0.95
+    exec(second, names | {"model": torch.nn.Linear(4, 3), "x": X, "y": Y})
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
