@@ -238,3 +238,28 @@ def test_a_bad_closure_is_refused(closure, error, message):
 def test_bad_arguments_are_refused(options, message):
     with pytest.raises((ValueError, TypeError), match=message):
         torchmc.NUTS(network(), num_data=64, prior=PRIOR, **options)
+
+
+def test_a_closure_that_breaks_for_good_is_not_taken_for_a_divergence():
+    line = Line()
+    sampler = torchmc.MALA(line.model, 1e-3, num_data=50, prior=PRIOR)
+    for _ in range(5):
+        sampler.step(line.closure)
+    line.x = line.x[:, :1]
+    with pytest.raises(RuntimeError, match="shapes"):
+        sampler.step(line.closure)
+
+
+@pytest.mark.filterwarnings("ignore::torchmc.SamplingWarning")
+@pytest.mark.parametrize("keep", [None, 4, 5])
+def test_recorded_draws_know_of_every_divergence(keep):
+    line = Line()
+    sampler = torchmc.HMC(line.model, 0.1, num_data=50, prior=PRIOR, steps=3, seed=0)
+    draws, stats = torchmc.record(line.model, sampler, burn_in=0, thin=2, keep=keep), []
+    for _ in range(64):
+        sampler.step(line.closure)
+        stats.append([sampler.stats["acceptance"], sampler.stats["divergent"]])
+    acceptance, divergent = torch.tensor(stats).double().T.reshape(2, len(draws), -1)
+    assert draws.stats["divergent"][0].equal(divergent.bool().any(1))
+    torch.testing.assert_close(draws.stats["acceptance"][0], acceptance.mean(1), atol=1e-6, rtol=0)
+    assert any("diverged" in fault for fault in draws.summary().faults)

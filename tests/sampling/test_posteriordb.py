@@ -5,10 +5,10 @@ import torch
 
 from experiments import posteriordb
 from tests.sampling.common import run
-from torchmc import diagnostics, kernels
+from torchmc import SamplingWarning, diagnostics, kernels
 
 QUICK = ["kilpisjarvi", "eight_schools_noncentered"]
-HARD = {"gp_pois_regr": {"method": kernels.NUTS(target_acceptance=0.98), "draws": 3000}}
+FUNNELS = ["eight_schools_noncentered", "gp_pois_regr"]
 
 
 @pytest.mark.usefixtures("shared_data")
@@ -20,9 +20,15 @@ def test_the_defaults_match_the_reference_or_name_the_setting(name):
     model, reference = posteriordb.model(name), posteriordb.read(name)["reference"]
     with warnings.catch_warnings(record=True, action="always") as caught:
         draws = run(posteriordb.density(model))
-    if name in HARD and caught:
-        assert any(word in str(caught[0].message) for word in ("target_acceptance", "Raise draws"))
-        draws = run(posteriordb.density(model), **HARD[name])
+    message = " ".join(str(w.message) for w in caught if w.category is SamplingWarning)
+    if message:
+        assert name in FUNNELS
+        assert "target_acceptance=0.98" in message or "Raise draws" in message
+        method = kernels.NUTS(target_acceptance=0.98) if "acceptance" in message else None
+        with warnings.catch_warnings(action="ignore", category=SamplingWarning):
+            draws = run(
+                posteriordb.density(model), method, draws=1000 * (1 + 2 * ("draws or" in message))
+            )
     found = posteriordb.reported(model, draws, list(reference))
     mean, std, count = torch.tensor(
         [[r["mean"], r["sd"], r["n_draws"]] for r in reference.values()]

@@ -1,3 +1,4 @@
+import contextlib
 import math
 
 import numpy as np
@@ -140,7 +141,7 @@ def test_a_random_density_is_refused_even_if_it_starts_late(honest_calls):
 
 def test_a_density_too_coarse_for_the_test_is_refused():
     with pytest.raises(SamplingError, match="float64"):
-        quietly(torchmc.Density(lambda x: -x.square().sum() - 3e6, torch.zeros(1)))
+        run(torchmc.Density(lambda x: -x.square().sum() - 3e6, torch.zeros(1)), warmup=10)
 
 
 @pytest.mark.parametrize("stop", [3, 25])
@@ -202,3 +203,36 @@ def test_bad_arguments_are_refused(options, message):
 def test_a_bad_density_is_refused(init, kinds, message):
     with pytest.raises((ValueError, TypeError), match=message):
         torchmc.Density(torch.sum, init, kinds)
+
+
+@pytest.mark.parametrize("seed", [1, 3])
+def test_a_steep_float32_density_is_not_started_out_of_reach(seed):
+    x = 5 * torch.randn(200, 5)
+    y = torch.poisson((0.05 * x.sum(1)).exp())
+    density = torchmc.Density(lambda b: (y * (x @ b) - (x @ b).exp()).sum(), torch.zeros(5))
+    assert (run(density, warmup=200, seed=seed).mean("x") - 0.05).abs().max() < 0.05
+
+
+def test_a_density_that_catches_its_own_errors():
+    def log_prob(x):
+        with contextlib.suppress(torch.linalg.LinAlgError):
+            torch.linalg.cholesky(torch.eye(2) + x * (1 - torch.eye(2)))
+        return -x.square().sum() / 2
+
+    draws = run(
+        torchmc.Density(log_prob, torch.zeros(1)), "mala", spread=0.1, warmup=200, draws=500
+    )
+    assert_moments(draws["x"], 0, 1)
+
+
+def test_an_index_out_of_range_rejects():
+    density = torchmc.Density(lambda x: torch.zeros(3)[x.abs().long()].sum(), torch.zeros(1))
+    assert_moments(run(density, "random_walk", thin=2)["x"], 0, 3)
+
+
+def test_any_error_carries_the_draws_so_far():
+    calls = iter(range(200))
+    density = torchmc.Density(lambda x: -(x.item() ** 2) + 0 * next(calls), torch.zeros(1))
+    with pytest.raises(StopIteration) as caught:
+        run(density, warmup=5, chains=1)
+    assert len(caught.value.draws) > 100

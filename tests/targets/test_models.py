@@ -58,6 +58,11 @@ def reentrant(_, x, first, second):
     return checkpoint(second, first(x).tanh(), use_reentrant=True)
 
 
+def derivative(_, x, layer):
+    x = x.clone().requires_grad_()
+    return torch.autograd.grad(layer(x).tanh().sum(), x, create_graph=True)[0]
+
+
 def convolutional():
     layers = nn.Conv1d(1, 2, 2), nn.BatchNorm1d(2), nn.ReLU(inplace=True), nn.MaxPool1d(2, 1)
     return nn.Sequential(nn.Unflatten(1, (1, 4)), *layers, nn.Flatten(), nn.Dropout())
@@ -84,6 +89,7 @@ OTHERS = {
     "reentrant": lambda: Custom(reentrant, nn.Linear(4, 4), nn.Linear(4, 3)),
     "function": lambda: Custom(lambda _, x, f: Cube.apply(f(x))),
     "branch": lambda: Custom(lambda _, x, f: f(x) if f.weight.sum() > 0 else -f(x)),
+    "derivative": lambda: Custom(derivative),
     "hidden reference": hidden_reference,
 }
 

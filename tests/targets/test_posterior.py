@@ -151,3 +151,32 @@ class Augmented(TensorDataset):
 def test_a_bad_posterior_is_refused(options, message):
     with pytest.raises((ValueError, TypeError), match=message):
         quietly(Line().target(**options))
+
+
+def test_rows_that_depend_on_each_other_are_never_split(monkeypatch):
+    monkeypatch.setattr(posterior, "_ACTIVATION_BYTES", 100)
+    line = Line()
+    line.model.register_forward_hook(lambda _, __, output: output.cumsum(0))
+    assert len(line.target().batches(4)) == 1
+
+
+def test_a_shifted_prior_keeps_its_support():
+    shift = torch.distributions.AffineTransform(1.0, 1.0)
+    prior = torch.distributions.TransformedDistribution(Gamma(3.0, 1.0), [shift])
+    line = Line()
+    line.x *= 0
+    assert_moments(run(line.target(parameters="weight", prior=prior), warmup=300)["weight"], 4, 3)
+    with pytest.raises(ValueError, match="bounded"):
+        torchmc.SGLD(line.model, 0.1, num_data=50, prior=prior)
+
+
+def test_a_size_that_depends_on_the_batch_is_not_traced():
+    line = Line()
+
+    def likelihood(output, y):
+        return -(output - y).square() * len(y[y > 0])
+
+    target = Target(line.target(likelihood=likelihood, batch_size=10), 2)
+    with target.plainly():
+        expected = target.evaluate(POSITION)
+    torch.testing.assert_close(target.evaluate(POSITION), expected)

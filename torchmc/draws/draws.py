@@ -12,13 +12,14 @@ from torchmc.draws.ensemble import Ensemble, Outputs
 from torchmc.draws.predictive import Transform, predictive
 from torchmc.draws.stores import Store
 from torchmc.draws.summary import Summary, spaced, summarise
+from torchmc.draws.tally import Tally
 from torchmc.targets.data import Batch
 from torchmc.targets.inputs import batches
 from torchmc.targets.posterior import NOISE, Posterior
 from torchmc.tensors import working_dtype
 
 _CHUNK_ELEMENTS = 1 << 20
-_JUDGED_ROWS = 64
+_JUDGED_OUTPUTS = 512
 
 
 class Draws:
@@ -27,8 +28,6 @@ class Draws:
     Wherever a method takes `x`, that is a tensor, an array, a `Dataset` or a loader, or a tuple or
     dict of the model's arguments. The model runs in eval mode on its own device, and is left as it
     was. `transform` is applied to its output under each draw.
-
-    `stats` has what the kernel reported under `sample`, each as [chains, draws].
     """
 
     def __init__(
@@ -36,11 +35,11 @@ class Draws:
         store: Store,
         model: nn.Module | None = None,
         posterior: Posterior | None = None,
-        stats: dict[str, Tensor] | None = None,
+        tally: Tally | None = None,
         last_error: str | None = None,
     ) -> None:
         self._store, self._model, self._posterior = store, model, posterior
-        self.stats, self._last_error = stats or {}, last_error
+        self._tally, self._last_error = tally or Tally(), last_error
 
     def __len__(self) -> int:
         """The number of draws in each chain."""
@@ -65,6 +64,11 @@ class Draws:
     @property
     def names(self) -> list[str]:
         return list(self._store.names)
+
+    @property
+    def stats(self) -> dict[str, Tensor]:
+        """What an exact sampler reported of its transitions, each as [chains, draws]."""
+        return self._tally.tables(len(self))
 
     @property
     def weights(self) -> Tensor:
@@ -159,7 +163,9 @@ class Draws:
     ) -> Tensor:
         def stack(outputs: Outputs) -> list[Tensor]:
             values = [
-                output.take(spaced(output.numel()).to(output.device)) if thinned else output
+                output.take(spaced(output.numel(), _JUDGED_OUTPUTS).to(output.device))
+                if thinned
+                else output
                 for output, _ in outputs
             ]
             # Batches are joined along the first dimension, so the draws go last for now.
@@ -170,7 +176,7 @@ class Draws:
         return joined.cpu() if thinned else joined
 
     def _judged_outputs(self, posterior: Posterior, transform: Transform) -> Tensor:
-        batch = posterior.probe(_JUDGED_ROWS)
+        batch = posterior.probe(_JUDGED_OUTPUTS)
         args, kwargs = posterior.arguments(batch)
 
         def identified(output: Any) -> Tensor:

@@ -51,20 +51,24 @@ class Ensemble:
         for snapshot, weight in zip(self.snapshots, self.weights, strict=True):
             load(snapshot)
             # A model that starts with an in-place layer would change the input for the next draw.
-            output = self.model(*map(_copied, args), **{k: _copied(v) for k, v in kwargs.items()})
+            with torch.enable_grad():  # The model itself may take a derivative.
+                output = self.model(
+                    *map(_copied, args), **{k: _copied(v) for k, v in kwargs.items()}
+                )
             output = output if transform is None else transform(output)
             if not isinstance(output, Tensor):
                 raise TypeError(
                     f"predictions need a tensor, got {type(output).__name__}. Pass transform= to "
                     "pick one from the model's output."
                 )
-            yield output, weight
+            yield output.detach(), weight
 
     @contextmanager
     def _borrowed(self) -> Iterator[Callable[[Snapshot], None]]:
         with borrowed(self.model) as live:
             forms = {name: (tensor.device, tensor.dtype) for name, tensor in live.items()}
             loaded: Snapshot = {}
+            self.model.requires_grad_(False)
 
             def load(snapshot: Snapshot) -> None:
                 for name, value in snapshot.items():

@@ -18,10 +18,11 @@ _MOST_LISTED = 20
 """A value with more elements than this gets one row."""
 _MOST_EXAMINED = 256
 """Evenly spaced elements stand for a larger tensor of a model."""
+_GROSS_RHAT = 1.05
 
 _REMEDIES = health.Remedies(
-    "Use a smaller step, as with method=torchmc.kernels.NUTS(target_acceptance=0.97).",
-    "Leave step_size out, or use a longer warmup.",
+    "Use a smaller step, as with NUTS(target_acceptance=0.98).",
+    "Leave the step to be tuned, or use a longer warmup.",
 )
 
 
@@ -91,9 +92,15 @@ def summarise(
     worst = {name: (row.rhat, min(row.ess_bulk, row.ess_tail)) for name, row in judged.items()}
     faults = list(health.transition_faults(stats, _REMEDIES, last_error).values())
     faults += health.mixing_faults(worst, chains, draws) if worst else ["No value ever changed."]
+    if not faults and "log_density" in stats:
+        rhat = diagnostics.rhat(stats["log_density"]).item()
+        if _GROSS_RHAT < rhat < math.inf:  # It is infinite for a flat density.
+            faults.append(f"R-hat is {rhat:.3f} for the log density: the chains disagree.")
     basis = f"{chains} chain{'s' * (chains > 1)} of {draws} draws"
     if outputs is not None:
         basis += ", judged on the outputs"
+        if any(row.rhat > _GROSS_RHAT for row in rows.values()) and not faults:
+            basis += ". The chains disagree on the weights, so rely on predictions alone"
     elif layers:
         basis += ", judged on the weights. A network's have many modes, so prefer summary(x)"
     return Summary(rows, faults, basis)

@@ -69,6 +69,7 @@ class _Minibatch(Kernel):
         return _State(position, sampler, center, warmup)
 
     def refresh(self, target: Target, state: _State) -> _State:
+        """Only the center's gradient is held from one step to the next."""
         return state._replace(center=state.center and target.evaluate(state.center.position))
 
     def step(

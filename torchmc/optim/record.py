@@ -8,6 +8,7 @@ from torchmc import arguments
 from torchmc.draws.draws import Draws
 from torchmc.draws.snapshots import Snapshots, check_room
 from torchmc.draws.stores import Recording
+from torchmc.draws.tally import Tally
 from torchmc.optim.sampler import Sampler
 from torchmc.tensors import working_dtype
 
@@ -61,7 +62,8 @@ class _Recorder:
         check_room(size * (keep or 1), ValueError)
         sampler.attach(model)
         self._store = Recording()
-        self.draws = Draws(self._store, model)
+        self._tally = Tally()
+        self.draws = Draws(self._store, model, tally=self._tally)
         self._snapshots = Snapshots(model)
         self._burn_in, self._thin, self._keep = burn_in, thin, keep
         self._due = self._passed_over = 0
@@ -72,6 +74,7 @@ class _Recorder:
         steps = sampler.steps - sampler.warmup - self._burn_in
         if steps <= 0:
             return
+        self._tally.observe(sampler.transition())
         # Counting steps that cannot be kept would lock the thinning onto a schedule's cycle.
         self._passed_over += weight == 0
         if weight == 0 or (steps - self._passed_over) % self._thin:
@@ -80,5 +83,7 @@ class _Recorder:
         if self._due % self._stride == 0 and len(self.draws) == self._keep:
             self._stride *= 2
             self._store.retain(slice(1, None, 2))
+            self._tally.halve()
         if self._due % self._stride == 0:
             self._store.append(self._snapshots.take(sampler.draw()), weight)
+            self._tally.keep()

@@ -149,6 +149,10 @@ class Sampler(Optimizer):
         """That of a draw taken now, on any scale. Zero says not to take one."""
         raise NotImplementedError
 
+    def transition(self) -> dict[str, Tensor]:
+        """The statistics of the latest step's Metropolis test, if there was one."""
+        return {}
+
     def attach(self, model: nn.Module) -> None:
         """Learn the parameters' names and the buffers from the module that holds them."""
         self._module = model

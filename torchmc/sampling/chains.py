@@ -1,15 +1,19 @@
 """Drives a kernel on a target: the warm-up, the randomness and the audits."""
 
+import warnings
 from typing import Any
 
 from torch import Tensor
 
 from torchmc.adaptation.warmup import Warmup
 from torchmc.dynamics.randomness import Randomness
+from torchmc.errors import SamplingWarning
 from torchmc.kernels.kernel import Kernel
+from torchmc.targets.audit import audit
 from torchmc.targets.target import Target
 
 _LONGEST_AUDIT_GAP = 256
+_SETTLING_STEPS = 64
 
 
 class Chains:
@@ -33,15 +37,33 @@ class Chains:
     def advance(self) -> dict[str, Tensor]:
         """One transition, and its statistics. If it raises, the state is as before."""
         if self.kernel.exact and self._audit_is_due():
-            settled = 2 * self.steps >= self.warmup_steps
-            self.target.audit(self.state, self.kernel.uses_gradient, settled)
+            self._audit()
         self._randomness.begin(self.steps + 1)
         before = self.state
         after, info = self.kernel.step(self.target, before, self.warmup.tuning, self._randomness)
+        if self.target.autograd.failing:
+            # An error that has nothing to do with the proposal also comes at the current point.
+            self.target.autograd.failing = False
+            with self.target.plainly():
+                self.target.evaluate(before.position[:1], gradient=False)
         if self.steps < self.warmup_steps:
             self.warmup.observe(before, after, info)
         self.state, self.steps = after, self.steps + 1
-        return info.stats
+        return info.stats | {"log_density": after.log_density} if self.kernel.exact else {}
+
+    def _audit(self) -> None:
+        settled = self.steps >= max(self.warmup_steps // 2, _SETTLING_STEPS)
+        self._randomness.begin(-1 - self.steps)
+        if audit(self.target, self.state, self.kernel.uses_gradient, settled, self._randomness):
+            return
+        self.state = self.kernel.refresh(self.target, self.state)
+        if self.steps > self.warmup_steps:
+            message = (
+                "the traced density was found to differ from plain autograd, which is now used. "
+                f"Do not trust the first {self.steps - self.warmup_steps} transitions after the "
+                "warm-up. If the density is ill-conditioned, use float64."
+            )
+            warnings.warn(message, SamplingWarning, stacklevel=5)
 
     def _audit_is_due(self) -> bool:
         """At 0, 1, 2, 4, … An audit waits for the device."""

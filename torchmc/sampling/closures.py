@@ -56,10 +56,7 @@ class ClosureProblem(Problem):
         self._batches = [(torch.tensor(index, device="cpu"),) for index in range(len(sizes))]
 
     def start(self) -> tuple[Tensor, Tensor]:
-        position = self.space.unconstrain(self.params)
-        for name, part in zip(self.params, position.split(self.space.sizes), strict=True):
-            if name in self.space.transforms:
-                part.nan_to_num_(0, 0, 0)
+        position = self.space.inside(self.params)
         return position, torch.zeros_like(position)
 
     def log_prior(self, values: Values) -> Tensor | float:

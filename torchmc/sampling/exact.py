@@ -72,9 +72,10 @@ class ExactSampler(Sampler):
     @property
     def stats(self) -> dict[str, Any]:
         """The latest step's acceptance probability, whether it diverged, and so on."""
-        return (
-            {name: value.item() for name, value in self._recent[-1].items()} if self._recent else {}
-        )
+        return {name: value.item() for name, value in self.transition().items()}
+
+    def transition(self) -> dict[str, Tensor]:
+        return self._recent[-1] if self._recent else {}
 
     def refresh(self) -> None:
         """Say that the closure now stands for another loss, as after a Gibbs step elsewhere."""
@@ -85,7 +86,8 @@ class ExactSampler(Sampler):
         """One transition. Returns the mean loss at the new point, in float64.
 
         `closure` calls `backward()` and returns the mean loss over all the data. It is called many
-        times. If it raises, the parameters are put back.
+        times. An error of arithmetic at a proposal rejects it; after any other, the parameters are
+        put back.
         """
         closures = self._closures(closure)
         if self._fingerprint != self._current_fingerprint():

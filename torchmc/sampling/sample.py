@@ -1,19 +1,19 @@
 """Many chains, from the start to the verdict."""
 
 import warnings
-from contextlib import suppress
 
 import torch
-from torch import Tensor
 from tqdm.auto import tqdm
 
 from torchmc import arguments, kernels
 from torchmc.draws.draws import Draws
-from torchmc.errors import SamplingError, SamplingWarning
+from torchmc.draws.tally import Tally
+from torchmc.errors import SamplingWarning
 from torchmc.kernels import Kernel
 from torchmc.sampling.chains import Chains
 from torchmc.sampling.collector import Collector
 from torchmc.sampling.starts import check_start, dispersed
+from torchmc.targets.autograd import Term
 from torchmc.targets.problem import Problem
 from torchmc.targets.target import Target
 
@@ -85,39 +85,45 @@ def sample(
         message = f"interrupted: returning the {collector.count} draws a chain made so far"
         warnings.warn(message, SamplingWarning, stacklevel=2)
         return collector.draws(running)
-    except SamplingError as error:
+    except Exception as error:
         if collector.count:
-            error.draws = collector.draws(running)
+            vars(error)["draws"] = collector.draws(running)
             error.add_note(f"The {collector.count} draws so far are in this error's `draws`.")
         raise
     result = collector.draws(running)
-    with suppress(KeyboardInterrupt):
-        if faults := result.summary().faults:
-            message = "these draws should not be trusted. " + " ".join(faults)
-            warnings.warn(message, SamplingWarning, stacklevel=2)
+    try:
+        faults = result.summary().faults
+    except (Exception, KeyboardInterrupt) as error:  # A finished run is never lost.
+        faults = [f"They could not be judged, as summary() raised {error!r}."]
+    if faults:
+        message = "these draws should not be trusted. " + " ".join(faults)
+        warnings.warn(message, SamplingWarning, stacklevel=2)
     return result
 
 
 def _default_method(target: Target) -> Kernel:
     start = target.problem.start()[0]
     check_start(target, start, gradient=False)
-    target.evaluate(start.unsqueeze(0))
+    target.autograd(Term(0.0, 1.0, True), start[None], target.first_batch(), quietly=True)
     return kernels.NUTS() if target.autograd.found_gradient else kernels.RandomWalk()
 
 
 def _run(chains: Chains, collector: Collector, total: int, progress: bool) -> None:
-    stats: dict[str, Tensor] = {}
+    warming = Tally()
     with tqdm(total=total, desc="Warm-up", unit="step", disable=not progress) as bar:
         while chains.steps < total:
             if chains.steps == chains.warmup_steps:
                 bar.set_description_str("Sampling", refresh=False)
             stats = chains.advance()
             if chains.steps > chains.warmup_steps:
-                collector.observe(chains.state, stats)
+                collector.observe(chains, stats)
+            elif progress:
+                warming.observe(stats)
             if chains.steps % _PLANNING_INTERVAL == 0:
                 ahead = min(total - chains.steps, _FORESIGHT * chains.steps)
                 chains.target.expect(ahead / _PLANNING_INTERVAL)
             # Reading the figures waits for the device, so it is done only when they are shown.
             if (bar.update() or (progress and chains.steps == total)) and stats:
-                acceptance, divergences = collector.progress(stats)
+                tally = collector.tally if chains.steps > chains.warmup_steps else warming
+                acceptance, divergences = tally.totals()
                 bar.set_postfix_str(f"acceptance {acceptance:.2f}, {divergences} divergences")

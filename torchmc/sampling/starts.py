@@ -31,19 +31,26 @@ def check_start(target: Target, position: Tensor, gradient: bool) -> Point:
 def dispersed(target: Target, chains: int, spread: float, seed: int, gradient: bool) -> Tensor:
     """Uniformly around the problem's start, in mirror pairs, so that R-hat can see two modes.
 
-    A chain with no finite density and gradient tries again, nearer, and last at the start itself.
+    A chain tries again, nearer, and last at the start itself, if its gradient is not finite or its
+    density is so low that a warm-up would be spent coming back.
     """
     center, reach = target.problem.start()
     randomness = Randomness(seed, center.device)
     position = center.repeat(chains, 1)
+    height = target.evaluate(position, gradient).log_density
+    lowest = height - height.abs().clamp(min=200 + 10 * len(center))
     waiting = torch.ones_like(position[:, :1], dtype=torch.bool)
     for attempt in range(_ATTEMPTS + 1):
         offsets = 2 * randomness.uniform(position) - 1
         offsets[1::2] = -offsets[0:-1:2]
-        scale = spread * 0.5**attempt * (attempt < _ATTEMPTS)
+        scale = spread * 0.4**attempt * (attempt < _ATTEMPTS)
         position = (center + scale * reach * offsets).where(waiting, position)
         point = target.evaluate(position, gradient)
-        waiting = ~(point.log_density.isfinite() & point.gradient.isfinite().all(-1)).unsqueeze(-1)
+        waiting = ~(
+            point.log_density.isfinite()
+            & (point.log_density >= lowest)
+            & point.gradient.isfinite().all(-1)
+        ).unsqueeze(-1)
         if not waiting.any():
             return position
     raise SamplingError(

@@ -34,25 +34,29 @@ class Autograd:
         self._problem = problem
         self.strict = False
         self.last_error: str | None = None
-        self.found_gradient = False
+        self.found_gradient = self.failing = False
 
     @torch.inference_mode(False)
-    def __call__(self, term: Term, position: Tensor, batch: Batch) -> tuple[Tensor, Tensor]:
+    def __call__(
+        self, term: Term, position: Tensor, batch: Batch, quietly: bool = False
+    ) -> tuple[Tensor, Tensor]:
+        """`quietly` keeps an error out of `last_error` and `failing`."""
         batch = tuple(tensor.clone() if tensor.is_inference() else tensor for tensor in batch)
         values = torch.full_like(position[:, 0], -math.inf, dtype=torch.float64)
         slopes = torch.zeros_like(position if term.gradient else position[:, :0])
-        for chain, finite in enumerate(position.isfinite().all(-1).tolist()):
+        for chain, row in enumerate(position.nan_to_num(0, 0, 0)):
             own = tuple(tensor[chain] for tensor in batch) if term.per_chain else batch
             try:
-                if finite:
-                    values[chain] = self._one(term, position[chain], own, slopes[chain])
+                values[chain] = self._one(term, row, own, slopes[chain])
             except (SamplingError, torch.OutOfMemoryError, torch.AcceleratorError):
                 raise
-            except (ValueError, ArithmeticError, RuntimeError) as error:
+            except (ValueError, ArithmeticError, IndexError, RuntimeError) as error:
                 if self.strict:
                     raise
-                self.last_error = f"{type(error).__name__}: {error}".splitlines()[0]
-        return values, slopes
+                if not quietly:
+                    self.last_error = f"{type(error).__name__}: {error}".splitlines()[0]
+                    self.failing = True
+        return values.where(position.isfinite().all(-1), -math.inf), slopes
 
     def _one(self, term: Term, position: Tensor, batch: Batch, slope: Tensor) -> Tensor:
         problem = self._problem

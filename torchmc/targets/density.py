@@ -55,7 +55,8 @@ class Density(Problem):
 
     def check(self, values: Values, settled: bool) -> None:
         if settled:
-            value = self._raw(values)
+            with torch.enable_grad():
+                value = self._raw(values)
             remedy = "Sum its terms with .sum(dtype=torch.float64), or make init float64."
             check_resolution("log_prob", abs(value.item()), value.dtype, remedy)
 

@@ -34,6 +34,12 @@ def checks(node: fx.Node) -> bool:
     return isinstance(node.target, OpOverload) and not node.target._schema.returns
 
 
+def sized_by_values(node: fx.Node) -> bool:
+    if name_of(node) == "index":
+        return any(index.meta["val"].dtype == torch.bool for index in node.all_input_nodes[1:])
+    return torch.Tag.dynamic_output_shape in getattr(node.target, "tags", ())
+
+
 def prune(module: fx.GraphModule) -> None:
     module.graph.eliminate_dead_code(lambda n: n.op in ("placeholder", "output") or checks(n))
     module.recompile()

@@ -78,13 +78,11 @@ class Posterior(Problem):
 
     def start(self) -> tuple[Tensor, Tensor]:
         """The model's own weights, or the middle of a prior that excludes them."""
-        position = self.space.unconstrain(self._sampled | self._noise)
+        position = self.space.inside(self._sampled | self._noise)
         reach = torch.ones_like(position)
         parts = position.split(self.space.sizes), reach.split(self.space.sizes)
         for name, part, distance in zip(self.space.names, *parts, strict=True):
-            if name in self.space.transforms:
-                part.nan_to_num_(0, 0, 0)
-            else:
+            if name not in self.space.transforms:
                 distance.copy_(part.square().mean().sqrt().clamp(0.01, 2))
         return position, reach
 
@@ -101,11 +99,11 @@ class Posterior(Problem):
     def differentiate(
         self, values: Values, batch: Batch, gradient: bool
     ) -> tuple[Tensor, Sequence[Tensor | None]]:
-        with borrowed(self.model) as live, torch.set_grad_enabled(gradient):
+        with borrowed(self.model) as live, torch.enable_grad():
             leaves = self._load(live, values, gradient)
             args, kwargs = self.arguments(batch)
             total = self._total(self.model(*args, **kwargs), batch, leaves)
-            if total.requires_grad:
+            if gradient and total.requires_grad:
                 total.backward()
             return total.detach(), [leaves[name].grad for name in values]
 
@@ -157,8 +155,24 @@ class Posterior(Problem):
             return sum(sizes)
 
         with suppress(RuntimeError, ValueError, IndexError):  # A model may need all its rows.
-            return max(1, (saved(2 * _PROBE_ROWS) - saved(_PROBE_ROWS)) // _PROBE_ROWS)
+            if self._rows_are_independent(values):
+                return max(1, (saved(2 * _PROBE_ROWS) - saved(_PROBE_ROWS)) // _PROBE_ROWS)
         return None
+
+    def _rows_are_independent(self, values: Values) -> bool:
+        """Whether two batches have the gradient of their union, near the start."""
+        values = {
+            name: value + 0.01 * (name not in self.space.transforms)
+            for name, value in values.items()
+        }
+
+        def slope(start: int, stop: int) -> Tensor:
+            _, parts = self.differentiate(values, self.data.span(start, stop), gradient=True)
+            return torch.cat([part.to_dense().flatten() for part in parts if part is not None])
+
+        whole = slope(0, 2 * _PROBE_ROWS)
+        gap = whole - slope(0, _PROBE_ROWS) - slope(_PROBE_ROWS, 2 * _PROBE_ROWS)
+        return bool(gap.norm() <= 1e-3 * whole.norm())
 
     def _load(self, live: Values, values: Values, gradient: bool) -> Values:
         for name, tensor in live.items():

@@ -6,7 +6,15 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.distributions import Distribution, Independent, Transform, constraints
+from torch.distributions import (
+    ComposeTransform,
+    Distribution,
+    Independent,
+    Transform,
+    TransformedDistribution,
+    biject_to,
+    constraints,
+)
 
 from torchmc.tensors import working_dtype
 
@@ -24,7 +32,7 @@ def elementwise(prior: Distribution, bounded: bool = False) -> Distribution:
             f"the prior {name} is over vectors of shape {tuple(prior.event_shape)}, but prior= "
             "applies elementwise. Add -log_prob / num_data to the loss and pass prior='in_loss'."
         )
-    if support(prior).is_discrete or not (bounded or is_real(support(prior))):
+    if support(prior).is_discrete or not (bounded or is_real(_reach(prior))):
         raise ValueError(
             f"the prior {name} is bounded or discrete, and these samplers move over all real "
             "numbers. Sample an unconstrained parameter, such as a logarithm, and transform it "
@@ -55,7 +63,7 @@ class JointPrior:
                     f"a prior of shape {list(prior.batch_shape + prior.event_shape)} does not fit "
                     f"{name!r}, of shape {list(like[name].shape)}: give it a prior of its own"
                 )
-            self.supports[name] = support(placed := _placed(prior, like[name]))
+            self.supports[name] = _reach(placed := _placed(prior, like[name]))
             # Values that share a scalar prior go to it in one call.
             key = name if prior.batch_shape + prior.event_shape else (id(prior), like[name].dtype)
             self._terms.setdefault(key, (placed, []))[1].append(name)
@@ -141,6 +149,17 @@ def support(prior: Distribution) -> Any:
         return prior.support or constraints.real
     except NotImplementedError:  # A user's own class need define nothing but `log_prob`.
         return constraints.real
+
+
+def _reach(prior: Distribution) -> Any:
+    """Its support, or a `Transform` onto it where torch would overstate a transformed one."""
+    if type(prior).support is TransformedDistribution.support:
+        assert isinstance(prior, TransformedDistribution)
+        base = _reach(prior.base_dist)
+        if not is_real(base) and all(transform.bijective for transform in prior.transforms):
+            inner = base if isinstance(base, Transform) else biject_to(base)
+            return ComposeTransform([inner, *prior.transforms])
+    return support(prior)
 
 
 def is_real(constraint: Any) -> bool:

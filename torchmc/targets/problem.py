@@ -34,12 +34,11 @@ class Problem(ABC):
     ) -> tuple[Tensor, Sequence[Tensor | None]]:
         """The log-likelihood by plain autograd, and if asked, its gradient by each value."""
         leaves = {name: value.detach().requires_grad_(gradient) for name, value in values.items()}
-        with torch.set_grad_enabled(gradient):
+        with torch.enable_grad():  # The density itself may take a derivative.
             total = self.log_likelihood(leaves, batch)
         if not total.requires_grad or not gradient:
             return total.detach(), [None] * len(leaves)
-        total.backward()
-        return total.detach(), [leaf.grad for leaf in leaves.values()]
+        return total.detach(), torch.autograd.grad(total, [*leaves.values()], allow_unused=True)
 
     def check(self, values: Values, settled: bool) -> None:  # noqa: B027
         """Raise if the density is unfit for a Metropolis test here, as by being too coarse."""

@@ -97,6 +97,14 @@ class Space:
             parts.append(value.reshape(-1))
         return torch.cat(parts)
 
+    def inside(self, values: Mapping[str, Any]) -> Tensor:
+        """As `unconstrain`, with the middle of its constraint for a value that is outside it."""
+        position = self.unconstrain(values)
+        for name, part in zip(self.names, position.split(self.sizes), strict=True):
+            if name in self.transforms:
+                part.nan_to_num_(0, 0, 0)
+        return position
+
     def _parts(self, position: Tensor) -> Values:
         parts = zip(self._free_shapes.items(), position.split(self.sizes, dim=-1), strict=True)
         return {name: part.view((*position.shape[:-1], *shape)) for (name, shape), part in parts}

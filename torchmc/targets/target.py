@@ -9,7 +9,6 @@ import torch
 from torch import Tensor
 
 from torchmc.dynamics.point import Point
-from torchmc.errors import SamplingError
 from torchmc.targets.autograd import Autograd, Term
 from torchmc.targets.data import Batch
 from torchmc.targets.problem import Problem
@@ -19,7 +18,7 @@ _LOG = logging.getLogger("torchmc")
 
 _MOST_PROGRAMS = 12
 """Batches of ever new shapes would cost more to trace than tracing saves."""
-_CHECKED_CHAINS = 2
+CHECKED_CHAINS = 2
 
 
 class Target:
@@ -37,7 +36,7 @@ class Target:
         self._whole: Batch | None = next(iter(self._batches)) if whole else None
         self._programs: dict[Any, Program | None] = {}
         self._uncompiled: dict[Program, Callable[[Callable[..., Any]], None]] = {}
-        self._tracing = problem.traceable
+        self.traces = problem.traceable
 
     def evaluate(self, position: Tensor, gradient: bool = True) -> Point:
         """On all the data."""
@@ -71,23 +70,12 @@ class Target:
         finally:
             self.autograd.strict = False
 
-    def audit(self, point: Point, gradient: bool, settled: bool) -> None:
-        """Raise unless a point still has the value that it had, finely enough for a test.
+    def stop_tracing(self, reason: object) -> None:
+        _LOG.info("using plain autograd, as tracing failed: %s", reason)
+        self.traces = False
 
-        `settled` says that the warm-up is over, so that values are of their typical size.
-        """
-        position, before = point.position[:_CHECKED_CHAINS], point.log_density[:_CHECKED_CHAINS]
-        with self.plainly(), torch.no_grad():
-            first, second = (self.evaluate(position, gradient).log_density for _ in range(2))
-            self.problem.check(self.problem.space.constrain(position[0])[0], settled)
-        rounding = torch.finfo(position.dtype).eps * (1 + first.abs())
-        # Sums on a GPU are not in a fixed order, and those of a traced graph are in another one.
-        for other, allowed in [(second, 16 * rounding), (before, 0.1 + 16 * rounding)]:
-            if not ((gap := (first - other).abs()) <= allowed).all():
-                raise SamplingError(
-                    f"the same point got log densities that differ by {gap.max():.3g}, so a "
-                    f"Metropolis test would be wrong. {self.problem.remedy_for_noise}"
-                )
+    def first_batch(self) -> Batch:
+        return next(iter(self._batches))
 
     def expect(self, multiple: float) -> None:
         """Compile what would repay it, with `multiple` times the latest calls still to come."""
@@ -98,7 +86,7 @@ class Target:
 
     def _run(self, term: Term, position: Tensor, batch: Batch | None) -> tuple[Tensor, Tensor]:
         """With no `batch`, the data is a constant of the graph."""
-        if not self.autograd.strict and (self._tracing or not term.likelihood):
+        if not self.autograd.strict and (self.traces or not term.likelihood):
             key = (term, position.shape, batch is None, *(t.shape for t in batch or ()))
             if key not in self._programs and len(self._programs) < _MOST_PROGRAMS:
                 with torch.inference_mode(False):
@@ -111,7 +99,7 @@ class Target:
                     self._programs[key] = None
                 except (RuntimeError, IndexError):
                     pass  # Some chain is where an operation fails. Plain autograd tells which.
-        if self._tracing or self.autograd.strict or not (term.prior and term.likelihood):
+        if self.traces or self.autograd.strict or not (term.prior and term.likelihood):
             return self.autograd(term, position, self._data(batch))
         # The prior can be traced even if the model cannot.
         value, slope = self.autograd(term._replace(prior=0.0), position, self._data(batch))
@@ -131,8 +119,8 @@ class Target:
 
         inputs = [tensor.contiguous().clone() for tensor in (position, *(batch or ()))]
         few = self._data(batch) if term.likelihood else ()
-        few = tuple(tensor[:_CHECKED_CHAINS] for tensor in few) if term.per_chain else few
-        expected = self.autograd(term, position[:_CHECKED_CHAINS], few)
+        few = tuple(tensor[:CHECKED_CHAINS] for tensor in few) if term.per_chain else few
+        expected = self.autograd(term, position[:CHECKED_CHAINS], few)
 
         def verify(run: Callable[..., Any]) -> None:
             if not all(map(_agree, run(*inputs), expected, [position.dtype] * 2)):
@@ -142,8 +130,7 @@ class Target:
             program = Program(log_density, inputs, term.gradient, term.per_chain)
             verify(program.run)
         except Exception as error:  # Whatever the model does, plain autograd can still run it.
-            _LOG.info("using plain autograd, as tracing failed: %s", error)
-            self._tracing = False
+            self.stop_tracing(error)
             return None
         if self._compile is not False:
             self._uncompiled[program] = verify

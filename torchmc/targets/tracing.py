@@ -40,7 +40,10 @@ class Program:
             return value, slope
 
         with warnings.catch_warnings(action="ignore"), torch.no_grad():
-            self._graph = simplified(make_fx(many)(*inputs), inputs)
+            traced = make_fx(many)(*inputs)
+            if len(inputs) > 1 and any(map(graphs.sized_by_values, traced.graph.nodes)):
+                raise NotImplementedError("a shape depends on the values in the batch")
+            self._graph = simplified(traced, inputs)
             self.seconds = graphs.estimated_seconds(graphs.values_of(self._graph, inputs))
             self.run: Callable[..., Any] = graphs.streamlined(self._graph, inputs)
         self._inputs = inputs

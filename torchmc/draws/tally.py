@@ -1,0 +1,61 @@
+"""A kernel's statistics, gathered over the transitions from one draw to the next."""
+
+import torch
+from torch import Tensor
+
+_SUMMED = ("acceptance", "divergent", "cut_short", "steps")
+"""The others are those of the last transition."""
+
+
+class Tally:
+    """A row is [statistics, chains], on the device. Only `tables` and `totals` wait for it."""
+
+    def __init__(self) -> None:
+        self._dtypes: dict[str, torch.dtype] = {}
+        self._rows: list[Tensor] = []
+        self._counts: list[int] = []
+        self._waiting = self._seen = 0
+
+    def observe(self, stats: dict[str, Tensor]) -> None:
+        if not stats:
+            return
+        row = torch.stack(list(stats.values()))
+        if not self._dtypes:
+            self._dtypes = {name: value.dtype for name, value in stats.items()}
+            self._summed = row.new_tensor([[name in _SUMMED] for name in stats]).bool()
+            self._total = torch.zeros_like(row)
+        self._pending: Tensor = self._joined(self._pending, row) if self._waiting else row
+        self._total = self._total + row
+        self._waiting, self._seen = self._waiting + 1, self._seen + 1
+
+    def keep(self) -> None:
+        """A draw is kept here."""
+        if self._waiting:
+            self._rows.append(self._pending)
+            self._counts.append(self._waiting)
+            self._waiting = 0
+
+    def halve(self) -> None:
+        """Every other draw is dropped, from the first, and its transitions go to the next."""
+        if len(self._rows) % 2:
+            self._pending = self._joined(self._rows.pop(), self._pending)
+            self._waiting += self._counts.pop()
+        self._rows = list(map(self._joined, self._rows[::2], self._rows[1::2]))
+        self._counts = list(map(int.__add__, self._counts[::2], self._counts[1::2]))
+
+    def totals(self) -> tuple[float, int]:
+        """The mean acceptance and the number of divergences."""
+        total = dict(zip(self._dtypes, self._total, strict=True))
+        return total["acceptance"].mean().item() / self._seen, int(total["divergent"].sum())
+
+    def tables(self, draws: int) -> dict[str, Tensor]:
+        """Each as [chains, draws], on the CPU."""
+        if not self._rows:
+            return {}
+        stacked = torch.stack(self._rows[:draws], dim=-1).cpu()
+        tables = dict(zip(self._dtypes, stacked, strict=True))
+        tables["acceptance"] = tables["acceptance"] / stacked.new_tensor(self._counts[:draws])
+        return {name: table.to(self._dtypes[name]) for name, table in tables.items()}
+
+    def _joined(self, earlier: Tensor, later: Tensor) -> Tensor:
+        return (earlier + later).where(self._summed, later)
