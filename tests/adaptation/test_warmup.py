@@ -76,3 +76,9 @@ def test_a_warm_up_of_any_length(warmup, method):
     draws = quietly(standard(), method, warmup=warmup)
     assert draws["x"].isfinite().all()
     assert (draws.stats["step_size"] > 0).all()
+
+
+def test_a_network_gets_a_diagonal_metric_however_small():
+    init = {"first": torch.zeros(2, 2), "second": torch.zeros(1, 2)}
+    density = torchmc.Density(lambda p: -sum(w.square().sum() for w in p.values()), init)
+    assert type(warmed(kernels.NUTS(), density, 80).warmup.tuning.metric) is Diagonal

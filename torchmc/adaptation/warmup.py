@@ -14,6 +14,7 @@ from torchmc.dynamics.point import Point
 from torchmc.kernels.hmc import HMC
 from torchmc.kernels.kernel import Info, Kernel, TunedKernel, Tuning
 from torchmc.kernels.nuts import NUTS
+from torchmc.targets.space import Space
 
 _UNTUNED_STEPS = 8
 """The mean length of HMC's trajectory, when it is neither given nor tuned."""
@@ -30,7 +31,12 @@ class Warmup:
     """
 
     def __init__(
-        self, kernel: Kernel, position: Tensor, steps: int, first_step: float | None = None
+        self,
+        kernel: Kernel,
+        space: Space,
+        position: Tensor,
+        steps: int,
+        first_step: float | None = None,
     ) -> None:
         self._kernel, self._steps, self._count = kernel, steps, 0
         self._step_size: StepSize | None = None
@@ -49,7 +55,7 @@ class Warmup:
             aim = kernel.target_acceptance or kernel.best_acceptance(self._dim)
             self._step_size = StepSize(step[:, 0], aim)
         if kernel.tunes_metric:
-            self._form, self._fisher = _metric_kind(kernel, self._dim)
+            self._form, self._fisher = _metric_kind(kernel, space)
             self._ends = _window_ends(steps, self._fisher)
             self._open_window()
             self.tuning = self.tuning._replace(most_steps=self._most_steps())
@@ -131,14 +137,23 @@ class Warmup:
         )
 
 
-def _metric_kind(kernel: TunedKernel, dim: int) -> tuple[str, bool]:
-    """The form of the metric, and whether gradients help to estimate it."""
-    fisher = kernel.estimator == "fisher" or (kernel.estimator == "auto" and kernel.uses_gradient)
-    if kernel.metric != "auto":
-        return kernel.metric, fisher
-    if not kernel.uses_gradient:
-        return ("dense" if dim <= 5 else "diagonal"), fisher
-    return ("dense" if dim <= 64 else "low_rank" if dim <= 1000 else "diagonal"), fisher
+def _metric_kind(kernel: TunedKernel, space: Space) -> tuple[str, bool]:
+    """The form of the metric, and whether gradients help to estimate it.
+
+    Values with two matrices or more are taken for a network, whose correlations change from place
+    to place. `experiments.metric_choice` has the measurements.
+    """
+    network = sum(len(shape) > 1 for shape in space.shapes.values()) > 1
+    form: str = kernel.metric
+    if form == "auto":
+        dense, low_rank = (0, 0) if network else (64, 1000) if kernel.uses_gradient else (5, 0)
+        form = (
+            "dense" if space.dim <= dense else "low_rank" if space.dim <= low_rank else "diagonal"
+        )
+    if kernel.estimator != "auto":
+        return form, kernel.estimator == "fisher"
+    # Only long trajectories move far enough for their variance to do as well.
+    return form, kernel.uses_gradient and not (network and isinstance(kernel, HMC | NUTS))
 
 
 def _window_ends(steps: int, fisher: bool) -> list[int]:

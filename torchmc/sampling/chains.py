@@ -30,7 +30,7 @@ class Chains:
     ) -> None:
         self.kernel, self.target, self.warmup_steps = kernel, target, warmup_steps
         self.state: Any = kernel.init(target, position, seed=seed, warmup=warmup_steps)
-        self.warmup = Warmup(kernel, position, warmup_steps, first_step)
+        self.warmup = Warmup(kernel, target.problem.space, position, warmup_steps, first_step)
         self.steps = 0
         self._randomness = Randomness(seed, position.device)
 
