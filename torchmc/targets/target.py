@@ -71,7 +71,7 @@ class Target:
             self.autograd.strict = False
 
     def stop_tracing(self, reason: object) -> None:
-        _LOG.info("using plain autograd, as tracing failed: %s", reason)
+        _LOG.info("using plain autograd, and no traced graph: %s", reason)
         self.traces = False
 
     def first_batch(self) -> Batch:

@@ -5,7 +5,7 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, fx
 from torch.fx.experimental.proxy_tensor import make_fx
 
 from torchmc.targets import graphs
@@ -14,6 +14,8 @@ from torchmc.targets.validity import Validity
 
 Function = Callable[..., Tensor]
 """From a position and a batch's tensors to a log density."""
+
+_LARGE_CONVOLUTION = 1 << 18
 
 
 class Program:
@@ -43,6 +45,8 @@ class Program:
             traced = make_fx(many)(*inputs)
             if len(inputs) > 1 and any(map(graphs.sized_by_values, traced.graph.nodes)):
                 raise NotImplementedError("a shape depends on the values in the batch")
+            if inputs[0].is_cpu and _convolved(traced) > _LARGE_CONVOLUTION * len(inputs[0]):
+                raise NotImplementedError("large convolutions are faster a chain at a time")
             self._graph = simplified(traced, inputs)
             self.seconds = graphs.estimated_seconds(graphs.values_of(self._graph, inputs))
             self.run: Callable[..., Any] = graphs.streamlined(self._graph, inputs)
@@ -66,3 +70,9 @@ class Program:
         options = {"cpp_wrapper": self._inputs[0].is_cpu and not linalg, "size_asserts": False}
         with warnings.catch_warnings(action="ignore"), torch.no_grad():
             return _inductor.compile(graph, list(self._inputs), options)
+
+
+def _convolved(module: fx.GraphModule) -> int:
+    """The elements that its convolutions put out."""
+    nodes = [node for node in module.graph.nodes if graphs.name_of(node) == "convolution"]
+    return sum(node.meta["val"].numel() for node in nodes)
