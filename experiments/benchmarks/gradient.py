@@ -80,7 +80,7 @@ def _optimizer_step(model: nn.Module, x: Tensor, y: Tensor) -> Step:
     class Sampler(torchmc.HMC):
         _kernel_class = _FixedLength
 
-        def _inspect(self) -> None:
+        def _inspect(self, chains: Chains) -> None:
             """The step is tiny on purpose."""
 
     lr = len(x) * STEP_SIZE**2 / 2

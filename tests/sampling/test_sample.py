@@ -236,3 +236,12 @@ def test_any_error_carries_the_draws_so_far():
     with pytest.raises(StopIteration) as caught:
         run(density, warmup=5, chains=1)
     assert len(caught.value.draws) > 100
+
+
+def test_plain_numbers_in_init_follow_its_tensors(device):
+    def log_prob(p):
+        assert (p["a"].dtype, p["a"].device) == (p["b"].dtype, p["b"].device)
+        return torch.distributions.Normal(0.0, 1.0).log_prob(p["b"] + p["a"]).sum() - p["a"] ** 2
+
+    init = {"a": 0, "b": torch.zeros(2, dtype=torch.float64, device=device)}
+    assert quietly(torchmc.Density(log_prob, init))["a"].dtype == torch.float64

@@ -38,7 +38,7 @@ class Warmup:
         steps: int,
         first_step: float | None = None,
     ) -> None:
-        self._kernel, self._steps, self._count = kernel, steps, 0
+        self._steps, self._count = steps, 0
         self._step_size: StepSize | None = None
         self._window: Window | None = None
         self._length: Length | None = None
@@ -101,22 +101,18 @@ class Warmup:
         """Into a new warm-up of the same kernel."""
         step, metric, length = saved["tuning"]
         self._count = saved["count"]
-        self.tuning = Tuning(step, metrics.from_tensors(metric), length, self._most_steps())
         for name in _PARTS:
             if name in saved["parts"]:
                 vars(getattr(self, name)).update(saved["parts"][name])
             else:
                 setattr(self, name, None)
+        self.tuning = Tuning(step, metrics.from_tensors(metric), length, self._most_steps())
 
     def _most_steps(self) -> float:
         """It rises from 15 to 1023 over the first fifth of the warm-up."""
         progress = 5 * self._count / max(1, self._steps)
-        tuning_metric = getattr(self._kernel, "tunes_metric", False)
-        return (
-            2 ** (4 + 6 * progress) - 1
-            if tuning_metric and self._steps > 0 and progress < 1
-            else math.inf
-        )
+        waits_for_metric = self._window is not None and progress < 1
+        return 2 ** (4 + 6 * progress) - 1 if waits_for_metric else math.inf
 
     def _open_window(self) -> None:
         ends = [end for end in self._ends if end > self._count]

@@ -10,7 +10,6 @@ from torch.optim.optimizer import ParamsT
 from torch.utils._pytree import tree_map_only
 
 from torchmc import arguments
-from torchmc.diagnostics.health import Remedies, transition_faults
 from torchmc.dynamics.metrics import Diagonal
 from torchmc.dynamics.point import Point
 from torchmc.errors import SamplingError, SamplingWarning
@@ -20,12 +19,12 @@ from torchmc.optim.plan import fingerprint
 from torchmc.optim.sampler import USER_FRAME, Options, Sampler
 from torchmc.sampling.chains import Chains
 from torchmc.sampling.closures import Closure, ClosureProblem
+from torchmc.sampling.monitor import Monitor
 from torchmc.sampling.starts import check_start
 from torchmc.targets.space import Values
 from torchmc.targets.target import Target
 
 _DEFAULT_WARMUP = 500
-_INSPECTION_INTERVAL = 50
 
 
 class ExactSampler(Sampler):
@@ -75,7 +74,7 @@ class ExactSampler(Sampler):
         return {name: value.item() for name, value in self.transition().items()}
 
     def transition(self) -> dict[str, Tensor]:
-        return self._recent[-1] if self._recent else {}
+        return self._stats
 
     def refresh(self) -> None:
         """Say that the closure now stands for another loss, as after a Gibbs step elsewhere."""
@@ -107,17 +106,18 @@ class ExactSampler(Sampler):
                 self._update_buffers(before, chains.state, values)
         finally:
             problem.load(values)
-        if len(self._recent) == _INSPECTION_INTERVAL:
-            self._inspect()
+        if chains.steps > self.warmup:
+            self._inspect(chains)
         _, log_jacobian = problem.space.constrain(chains.state.position[0])
         likelihood = chains.state.log_density[0] - problem.log_prior(values) - log_jacobian
-        return likelihood * (-self.param_groups[0]["temperature"] / self.defaults["num_data"])
+        group = self.param_groups[0]
+        return likelihood * (-group["temperature"] / group["num_data"])
 
     def draw(self) -> dict[Tensor, Tensor]:
         return {param: self._values[name] for name, param in self._problem.params.items()}
 
     def weight(self) -> float:
-        return 1.0
+        return float(any(group["lr"] for group in self.param_groups))
 
     def _closures(self, closure: Any) -> Sequence[Closure]:
         if not callable(closure):
@@ -135,7 +135,8 @@ class ExactSampler(Sampler):
 
     def _check_group(self, group: Group) -> None:
         first = self.param_groups[0] if self.param_groups else group
-        arguments.real("lr", group["lr"], above=0)
+        if not group["step"]:  # A scheduler may later bring it to zero.
+            arguments.real("lr", group["lr"], above=0)
         if arguments.real("temperature", group["temperature"], above=0) != first["temperature"]:
             raise ValueError("a Metropolis test needs one temperature for all the groups")
         if group["warmup"] and group["lr"] != first["lr"]:
@@ -146,8 +147,8 @@ class ExactSampler(Sampler):
     def _forget(self) -> None:
         self._fingerprint: list[Any] = []
         self._chains: Chains | None = None
-        self._recent: list[dict[str, Tensor]] = []
-        self._warned: set[str] = set()
+        self._stats: dict[str, Tensor] = {}
+        self._monitor = Monitor()
         self._stale = False
 
     def _current_fingerprint(self) -> list[Any]:
@@ -160,7 +161,6 @@ class ExactSampler(Sampler):
             settle_prior(group, bounded=True)
         anchors = {param: state["anchor"] for param, state in self.state.items() if state}
         self._problem = ClosureProblem(self.param_groups, anchors, self._batch_sizes())
-        self._stale |= bool(self._fingerprint)
         self._chains, self._fingerprint = None, self._current_fingerprint()
 
     def _ready(self, values: Values) -> Chains:
@@ -177,17 +177,20 @@ class ExactSampler(Sampler):
             chains.state = self._checked_start(chains.target, chains.state.position[0])
         self._stale = False
         if chains.steps >= self.warmup:
-            sizes = [self._step_size(problem.group_of[name]) for name in problem.params]
-            step, metric, length, _ = chains.warmup.tuning
-            if len(set(sizes)) > 1 and self.warmup:
-                self._check_group(max(self.param_groups, key=lambda group: group["lr"]))
-                self._check_group(min(self.param_groups, key=lambda group: group["lr"]))
-            if not self.warmup:
-                counts = torch.tensor(problem.space.sizes, device=step.device)
-                metric = Diagonal(step.new_tensor(sizes).repeat_interleave(counts)[None])
-            step = torch.full_like(step, sizes[0] if self.warmup else 1.0)
-            chains.warmup.tuning = Tuning(step, metric, length)
+            chains.warmup.tuning = self._at_current_lr(chains.warmup.tuning)
         return chains
+
+    def _at_current_lr(self, tuning: Tuning) -> Tuning:
+        """A scheduler may have changed it. With no tuned metric, the groups' steps make one."""
+        problem, step = self._problem, tuning.step_size
+        if self.warmup:
+            for group in self.param_groups:
+                self._check_group(group)
+            size = self._step_size(self.param_groups[0])
+            return tuning._replace(step_size=torch.full_like(step, size))
+        sizes = map(self._step_size, problem.group_of.values())
+        scales = [step.new_full((1, n), h) for n, h in zip(problem.space.sizes, sizes, strict=True)]
+        return Tuning(torch.ones_like(step), Diagonal(torch.cat(scales, dim=1)), tuning.steps)
 
     def _new_chains(self) -> Chains:
         group, problem = self.param_groups[0], self._problem
@@ -205,13 +208,13 @@ class ExactSampler(Sampler):
         )
         chains.steps = self.steps
         if saved := tree_map_only(Tensor, lambda t: t.to(position.device), group.get("chain")):
-            if saved["point"][0].shape != chains.state.position.shape:
+            if saved["position"].shape != chains.state.position.shape:
                 raise SamplingError(
                     "the parameters to sample are not those that this chain began with, so its "
                     "tuning does not fit. Make a new sampler."
                 )
             chains.warmup.load_state_dict(saved["warmup"])
-            chains.state = Point(*saved["point"])
+            chains.state = target.evaluate(saved["position"])
         return chains
 
     def _checked_start(self, target: Target, position: Tensor) -> Point:
@@ -225,15 +228,13 @@ class ExactSampler(Sampler):
 
     def _commit(self, chains: Chains, values: Values, stats: dict[str, Tensor]) -> None:
         """Plain values in the groups survive every way to save an optimizer."""
-        self._values = values
-        fresh = chains.steps <= self.warmup + 1 or len(self._recent) == _INSPECTION_INTERVAL
-        self._recent = [stats] if fresh else [*self._recent, stats]
+        self._values, self._stats = values, stats
         for group in self.param_groups:
             group["step"] = chains.steps
             if chains.steps <= self.warmup:
                 step = chains.warmup.tuning.step_size.item()
                 group["lr"] = group["num_data"] * step**2 / (2 * group["temperature"])
-        saved = {"point": list(chains.state), "warmup": chains.warmup.state_dict()}
+        saved = {"position": chains.state.position, "warmup": chains.warmup.state_dict()}
         self.param_groups[0]["chain"] = saved
 
     def _update_buffers(self, before: Point, after: Point, values: Values) -> None:
@@ -244,15 +245,7 @@ class ExactSampler(Sampler):
             for batch in problem.batches(1):
                 problem.log_likelihood(values, batch)
 
-    def _inspect(self) -> None:
-        stats = {n: torch.stack([s[n] for s in self._recent], dim=1) for n in self._recent[0]}
-        lr = float(self.param_groups[0]["lr"])
-        tune = "or leave lr out, to have it tuned"
-        remedies = Remedies(f"Try lr={lr / 4:.2g}, {tune}.", f"Try lr={lr * 16:.2g}, {tune}.")
-        if self.warmup:
-            remedies = Remedies("Raise target_acceptance or warmup.", "Use a longer warmup.")
-        assert self._chains is not None
-        faults = transition_faults(stats, remedies, self._chains.target.autograd.last_error)
-        for kind in faults.keys() - self._warned:
-            self._warned.add(kind)
-            warnings.warn(faults[kind], SamplingWarning, stacklevel=USER_FRAME)
+    def _inspect(self, chains: Chains) -> None:
+        lr = None if self.warmup else float(self.param_groups[0]["lr"])
+        for fault in self._monitor.observe(self._stats, lr, chains.target.autograd.last_error):
+            warnings.warn(fault, SamplingWarning, stacklevel=USER_FRAME)

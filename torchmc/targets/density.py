@@ -32,7 +32,7 @@ class Density(Problem):
         self.log_prob = log_prob
         self._named = isinstance(init, Mapping)
         given = init if self._named else {"x": init}
-        values = {name: _real_tensor(value) for name, value in given.items()}
+        values = _real_tensors(given)
         if constraints is not None and not self._named and not isinstance(constraints, Mapping):
             constraints = {"x": constraints}
         if not isinstance(constraints := constraints or {}, Mapping):
@@ -72,9 +72,13 @@ class Density(Problem):
         return widened(value).reshape(()).to(self.space.device)
 
 
-def _real_tensor(value: Any) -> Tensor:
-    tensor = as_tensor(value).detach()
-    if tensor.is_complex():
+def _real_tensors(given: Mapping[str, Any]) -> Values:
+    """Plain numbers and integers take the device and the widest dtype of the other values."""
+    values = {name: as_tensor(value).detach() for name, value in given.items()}
+    if any(value.is_complex() for value in values.values()):
         raise TypeError("init must be real: pass the real and imaginary parts")
-    has_dtype = hasattr(value, "dtype") and tensor.is_floating_point()
-    return tensor if has_dtype else tensor.to(torch.get_default_dtype())
+    typed = {
+        n: v for n, v in values.items() if hasattr(given[n], "dtype") and v.is_floating_point()
+    }
+    like = max(typed.values(), key=Tensor.element_size, default=torch.empty(0))
+    return {name: typed.get(name, value.to(like)) for name, value in values.items()}

@@ -2,7 +2,6 @@
 
 from collections.abc import Iterable, Mapping, Sequence
 from contextlib import suppress
-from fnmatch import fnmatchcase
 from functools import cached_property
 from typing import Any
 
@@ -15,6 +14,7 @@ from torchmc.likelihoods import Gaussian, as_likelihood
 from torchmc.targets import priors
 from torchmc.targets.data import Batch, Data, read
 from torchmc.targets.lending import borrowed, evaluating, named_tensors
+from torchmc.targets.patterns import assigned_priors, chosen_parameters
 from torchmc.targets.problem import Problem
 from torchmc.targets.space import Space, Values, transform_for
 from torchmc.tensors import as_tensor, widened, working_dtype
@@ -61,9 +61,9 @@ class Posterior(Problem):
         if batch_size is not None:
             batch_size = arguments.whole("batch_size", batch_size, at_least=1)
         self.model, self.likelihood, self._batch_size = model, as_likelihood(likelihood), batch_size
-        self._sampled = _chosen(model, parameters)
+        self._sampled = chosen_parameters(model, parameters)
         like: Values = dict(self._sampled)
-        distributions = _assigned(prior, list(like))
+        distributions = assigned_priors(prior, list(like))
         first = next(iter(like.values()))
         self._dtype, self._device = working_dtype(first.dtype), first.device
         if isinstance(likelihood, Gaussian) and isinstance(likelihood.std, Distribution):
@@ -196,42 +196,3 @@ class Posterior(Problem):
 
 def _constant(tensor: Tensor) -> Tensor:
     return widened(tensor.detach()) if tensor.is_floating_point() else tensor
-
-
-def _chosen(model: nn.Module, patterns: str | Iterable[str] | None) -> Values:
-    named: Values = dict(model.named_parameters())
-    if patterns is None:
-        chosen = {name: param for name, param in named.items() if param.requires_grad}
-    else:
-        patterns = [patterns] if isinstance(patterns, str) else patterns
-        names = {name for pattern in patterns for name in _matches(pattern, list(named))}
-        chosen = {name: param for name, param in named.items() if name in names}
-    if not chosen:
-        raise ValueError("there is nothing to sample: no parameter has requires_grad=True")
-    if odd := [name for name, param in chosen.items() if not param.is_floating_point()]:
-        raise TypeError(f"only real floating-point parameters can be sampled, and {odd} are not")
-    return chosen
-
-
-def _assigned(prior: Any, names: list[str]) -> dict[str, Distribution]:
-    if not isinstance(prior, Mapping):
-        return dict.fromkeys(names, prior)
-    covering: dict[str, list[str]] = {name: [] for name in names}
-    for pattern in prior:
-        for name in _matches(pattern, names):
-            covering[name].append(pattern)
-    for name, patterns in covering.items():
-        if len(patterns) != 1:
-            raise ValueError(
-                f"the prior's patterns must cover each of {names} exactly once, but {name!r} is "
-                f"covered by {patterns or 'none'}"
-            )
-    return {name: prior[pattern] for name, (pattern,) in covering.items()}
-
-
-def _matches(pattern: str, names: list[str]) -> list[str]:
-    if not isinstance(pattern, str):
-        raise TypeError(f"a pattern must be a string, such as '0.*', got {type(pattern).__name__}")
-    if found := [name for name in names if fnmatchcase(name, pattern)]:
-        return found
-    raise ValueError(f"the pattern {pattern!r} matches no parameter; the names are {names}")

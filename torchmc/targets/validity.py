@@ -25,7 +25,8 @@ class Validity(TorchFunctionMode):
         """−∞ unless every condition held."""
         if not self._conditions:
             return log_density
-        held = torch.cat([condition.reshape(-1) for condition in self._conditions]).all()
+        # Those on a distribution's own numbers are on the CPU, wherever the value is.
+        held = torch.cat([c.reshape(-1).to(log_density.device) for c in self._conditions]).all()
         return log_density.where(held, -torch.inf)
 
     def __torch_function__(

@@ -1,0 +1,52 @@
+"""A simplified graph has the density of plain autograd, also far from where it was traced."""
+
+import pytest
+import torch
+from torch import distributions as dist
+
+import torchmc
+from torchmc.targets.target import Target
+
+Y = torch.tensor([0.5, 2.0, 1.0], dtype=torch.float64)
+
+
+def written_in_place(x):
+    total = torch.zeros_like(x)
+    x *= 2
+    total[1:] += x[:-1] ** 2
+    return (total * x).sum()
+
+
+DENSITIES = {
+    "neutral arithmetic": lambda x: (
+        ((x * 1 + 0) ** 1 / 1 - 0).sum() + (0 - x).sum() + (1 / x).sum()
+    ),
+    "expanded scalars": lambda x: dist.Normal(x[0], x[1].exp()).log_prob(Y).sum(),
+    "a bounded value": lambda x: dist.Gamma(2.0, 1.0).log_prob(x + 2).sum(),
+    "a bounded scale": lambda x: dist.StudentT(3.0, x[0], x[1] + 2).log_prob(Y).sum(),
+    "a covariance": lambda x: dist.MultivariateNormal(Y, (x + 2).diag() + 0.1).log_prob(0 * Y),
+    "a mixture": lambda x: (
+        dist.MixtureSameFamily(dist.Categorical(logits=x), dist.Normal(x, 1.0)).log_prob(Y).sum()
+    ),
+    "selection": lambda x: (
+        torch.where(x > 1, x**2, -x).sort().values[1] + Y[x.argmax(0, True)].sum()
+    ),
+    "an outer product": lambda x: (x[:, None] @ x[None] - Y).square().mean(),
+    "mixed dtypes": lambda x: (x.float() * 1.0).sum(dtype=torch.float64) + (x > 0).sum(),
+    "in place": written_in_place,
+}
+
+
+@pytest.mark.parametrize("name", DENSITIES)
+def test_the_traced_graph_agrees_everywhere(name):
+    target = Target(torchmc.Density(DENSITIES[name], Y), 40)
+    target.evaluate(Y.repeat(40, 1))
+    assert target.traces
+    position = 3 * torch.randn(40, 3, dtype=torch.float64)
+    found = target.evaluate(position)
+    target.stop_tracing("to compare")
+    expected = target.evaluate(position)
+    inside = expected.log_density.isfinite()
+    assert inside.any()
+    torch.testing.assert_close(found.log_density, expected.log_density)
+    torch.testing.assert_close(found.gradient[inside], expected.gradient[inside])

@@ -1,0 +1,47 @@
+"""Picks a model's parameters, and their priors, by glob patterns."""
+
+from collections.abc import Iterable, Mapping
+from fnmatch import fnmatchcase
+from typing import Any
+
+from torch import Tensor, nn
+from torch.distributions import Distribution
+
+
+def chosen_parameters(model: nn.Module, patterns: str | Iterable[str] | None) -> dict[str, Tensor]:
+    named: dict[str, Tensor] = dict(model.named_parameters())
+    if patterns is None:
+        chosen = {name: param for name, param in named.items() if param.requires_grad}
+    else:
+        patterns = [patterns] if isinstance(patterns, str) else patterns
+        names = {name for pattern in patterns for name in _matches(pattern, list(named))}
+        chosen = {name: param for name, param in named.items() if name in names}
+    if not chosen:
+        raise ValueError("there is nothing to sample: no parameter has requires_grad=True")
+    if odd := [name for name, param in chosen.items() if not param.is_floating_point()]:
+        raise TypeError(f"only real floating-point parameters can be sampled, and {odd} are not")
+    return chosen
+
+
+def assigned_priors(prior: Any, names: list[str]) -> dict[str, Distribution]:
+    if not isinstance(prior, Mapping):
+        return dict.fromkeys(names, prior)
+    covering: dict[str, list[str]] = {name: [] for name in names}
+    for pattern in prior:
+        for name in _matches(pattern, names):
+            covering[name].append(pattern)
+    for name, patterns in covering.items():
+        if len(patterns) != 1:
+            raise ValueError(
+                f"the prior's patterns must cover each of {names} exactly once, but {name!r} is "
+                f"covered by {patterns or 'none'}"
+            )
+    return {name: prior[pattern] for name, (pattern,) in covering.items()}
+
+
+def _matches(pattern: str, names: list[str]) -> list[str]:
+    if not isinstance(pattern, str):
+        raise TypeError(f"a pattern must be a string, such as '0.*', got {type(pattern).__name__}")
+    if found := [name for name in names if fnmatchcase(name, pattern)]:
+        return found
+    raise ValueError(f"the pattern {pattern!r} matches no parameter; the names are {names}")
