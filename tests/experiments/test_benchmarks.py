@@ -22,7 +22,9 @@ def test_jax_runs_the_network_that_torch_runs(name):
 def table(options):
     command = [sys.executable, "-m", "experiments.benchmarks", "--rounds", "1", *options.split()]
     lines = subprocess.check_output(command, text=True).splitlines()
-    return [line.strip("| ").split(" | ") for line in lines if re.search(r"\| [\d.e+-]+ \|$", line)]
+    return [
+        line.strip("| ").split(" | ") for line in lines if re.search(r"\| \d[\d.e+-]* \|$", line)
+    ]
 
 
 def test_every_sampler_is_timed_beside_every_peer():
