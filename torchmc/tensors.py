@@ -52,6 +52,12 @@ def all_true(conditions: Tensor) -> bool:
     return bool(torch._is_all_true(conditions))
 
 
+def spaced(size: int, most: int) -> Tensor:
+    """At most so many indices below `size`, evenly spread, on the CPU."""
+    count = min(size, most)
+    return torch.arange(count, device="cpu") * size // count
+
+
 def working_dtype(dtype: torch.dtype) -> torch.dtype:
     """The dtype for arithmetic and state: never less than float32."""
     return torch.promote_types(dtype, torch.float32)

@@ -263,3 +263,10 @@ def test_recorded_draws_know_of_every_divergence(keep):
     assert draws.stats["divergent"][0].equal(divergent.bool().any(1))
     torch.testing.assert_close(draws.stats["acceptance"][0], acceptance.mean(1), atol=1e-6, rtol=0)
     assert any("diverged" in fault for fault in draws.summary().faults)
+
+
+def test_a_parameter_with_no_prior_at_all_is_refused():
+    line = Line()
+    line.model.unused = nn.Parameter(torch.zeros(2))
+    with pytest.raises(SamplingError, match=r"parameter 2 .*no prior"):
+        torchmc.MALA(line.model, 1e-3, num_data=50, prior="in_loss").step(line.closure)

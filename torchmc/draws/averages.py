@@ -1,4 +1,4 @@
-"""Weighted averages over a stream of tensors, in the memory of a few of them."""
+"""Weighted averages: of a table, or of a stream of tensors in the memory of a few of them."""
 
 import math
 from collections.abc import Iterable
@@ -33,6 +33,13 @@ def moments(stream: Iterable[tuple[Tensor, float]]) -> Moments:
         squares.addcmul_(step, step, value=weight * total / (total + weight))
         total += weight
     return Moments(origin + mean, squares / total)
+
+
+def table_moments(table: Tensor, shares: Tensor) -> Moments:
+    """Of each column of [chains, draws, columns], in float64, for shares that sum to one."""
+    values = table.flatten(0, 1).double()
+    mean = shares @ values
+    return Moments(mean, shares @ (values - mean).square())
 
 
 def log_mean_exp(stream: Iterable[tuple[Tensor, float]]) -> Tensor:

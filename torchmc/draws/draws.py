@@ -7,16 +7,16 @@ import torch
 from torch import Tensor, nn
 
 from torchmc.draws import export
-from torchmc.draws.averages import Moments, moments
+from torchmc.draws.averages import Moments, moments, table_moments
 from torchmc.draws.ensemble import Ensemble, Outputs
 from torchmc.draws.predictive import Transform, predictive
 from torchmc.draws.stores import Store
-from torchmc.draws.summary import Summary, spaced, summarise
+from torchmc.draws.summary import Summary, summarise
 from torchmc.draws.tally import Tally
 from torchmc.targets.data import Batch
 from torchmc.targets.inputs import batches
 from torchmc.targets.posterior import NOISE, Posterior
-from torchmc.tensors import working_dtype
+from torchmc.tensors import spaced, working_dtype
 
 _CHUNK_ELEMENTS = 1 << 20
 _JUDGED_OUTPUTS = 512
@@ -205,7 +205,5 @@ class Draws:
         count = 0 if store.is_constant(name) else like.numel()
         width = max(4096, _CHUNK_ELEMENTS // len(shares))
         for elements in torch.arange(count, device="cpu").split(width):
-            values = store.table(name, elements).flatten(0, 1).double()
-            mean[elements] = shares @ values
-            variance[elements] = shares @ (values - mean[elements]).square()
+            mean[elements], variance[elements] = table_moments(store.table(name, elements), shares)
         return Moments(*(t.view(like.shape).to(self._dtype(name)) for t in (mean, variance)))

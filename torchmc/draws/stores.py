@@ -10,7 +10,7 @@ from torchmc.draws.snapshots import Snapshot
 
 
 class Store(Protocol):
-    """Draws go chain by chain. `constants` names what is the same in all of them."""
+    """Draws go chain by chain."""
 
     @property
     def shape(self) -> tuple[int, int]:

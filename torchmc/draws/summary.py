@@ -12,7 +12,9 @@ from torch import Tensor, nn
 from torchmc import diagnostics
 from torchmc.diagnostics import health
 from torchmc.diagnostics.columns import FEWEST_DRAWS
+from torchmc.draws.averages import table_moments
 from torchmc.draws.stores import Store
+from torchmc.tensors import spaced
 
 _MOST_LISTED = 20
 """A value with more elements than this gets one row."""
@@ -82,7 +84,7 @@ def summarise(
         if name in buffers or store.is_constant(name) or not first[name].numel():
             continue
         is_layer = name in layers
-        table = store.table(name, spaced(first[name].numel()) if is_layer else None)
+        table = store.table(name, spaced(first[name].numel(), _MOST_EXAMINED) if is_layer else None)
         found = dict(_rows(name, table, weights, listed=not is_layer))
         rows |= found
         judged |= {} if is_layer and outputs is not None else found
@@ -106,12 +108,6 @@ def summarise(
     return Summary(rows, faults, basis)
 
 
-def spaced(size: int, most: int = _MOST_EXAMINED) -> Tensor:
-    """At most so many indices, evenly spread."""
-    count = min(size, most)
-    return torch.arange(count, device="cpu") * size // count
-
-
 def _rows(name: str, table: Tensor, weights: Tensor, listed: bool) -> Iterator[tuple[str, Row]]:
     columns = table.reshape(*table.shape[:2], -1)
     parts = [_figures(part, weights) for part in columns.split(_MOST_EXAMINED, dim=2)]
@@ -131,9 +127,9 @@ def _rows(name: str, table: Tensor, weights: Tensor, listed: bool) -> Iterator[t
 
 def _figures(columns: Tensor, weights: Tensor) -> tuple[Tensor, Tensor]:
     """[columns, the fields of `Row`], and whether each column is constant."""
-    values = columns.flatten(0, 1).double()
-    mean = weights @ values
-    figures = [mean, (weights @ (values - mean).square()).sqrt()]
+    moments = table_moments(columns, weights)
+    mean = moments.mean
+    figures = [mean, moments.std]
     if columns.shape[1] < FEWEST_DRAWS:
         figures += [torch.full_like(mean, math.nan)] * 4
     else:
@@ -143,5 +139,5 @@ def _figures(columns: Tensor, weights: Tensor) -> tuple[Tensor, Tensor]:
         figures += [diagnostics.ess(columns, kind) * kish for kind in ("bulk", "tail")]
         figures += [diagnostics.rhat(columns)]
     slack = 4 * torch.finfo(columns.dtype).eps if columns.is_floating_point() else 0
-    constant = values.amax(0) - values.amin(0) <= slack * mean.abs()
+    constant = columns.amax((0, 1)).double() - columns.amin((0, 1)).double() <= slack * mean.abs()
     return torch.stack([figure.double() for figure in figures], dim=1), constant

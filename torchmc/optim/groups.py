@@ -9,6 +9,7 @@ from torch.distributions import Distribution
 
 from torchmc import arguments
 from torchmc.backends.noise import ELEMENT_LIMIT
+from torchmc.errors import SamplingError
 from torchmc.targets import priors
 
 Group = dict[str, Any]
@@ -78,6 +79,14 @@ def check_parameter(parameter: Tensor, group: Group, describe: Callable[[Tensor]
             f"a prior of shape {list(prior.batch_shape)} does not fit {describe(parameter)}. Give "
             "each such parameter a group and a prior of its own, or pass anchored=True to centre "
             "one prior on all the current weights."
+        )
+
+
+def refuse_unused_in_loss(param: Tensor, group: Group, describe: Callable[[Tensor], str]) -> None:
+    if group["prior"] == "in_loss" and param.grad is None:
+        raise SamplingError(
+            f"{describe(param)} has prior='in_loss' but no gradient, so it has no prior and would "
+            "wander for ever. Add its prior to the loss, or freeze it."
         )
 
 

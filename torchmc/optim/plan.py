@@ -9,9 +9,8 @@ from torch import Tensor
 
 from torchmc.backends import backend_for
 from torchmc.backends.bundle import STREAM_LIMIT, new_fault
-from torchmc.errors import SamplingError
 from torchmc.optim.block import Block
-from torchmc.optim.groups import Group, check_parameter, settle_prior
+from torchmc.optim.groups import Group, check_parameter, refuse_unused_in_loss, settle_prior
 
 
 def fingerprint(groups: Sequence[Group], state: Mapping[Tensor, Any]) -> list[Any]:
@@ -46,7 +45,7 @@ class Plan:
             for param in group["params"]:
                 if param.requires_grad and param.numel():
                     check_parameter(param, group, describe)
-                    _refuse_unused_in_loss(param, group, describe)
+                    refuse_unused_in_loss(param, group, describe)
                     kinds[param.device, param.dtype, backend_for(param.detach())].append(param)
             self.blocks += [
                 Block(group, ps, [streams[p] for p in ps], [dict(state.get(p, {})) for p in ps])
@@ -73,14 +72,6 @@ class Plan:
                     register.fill_(-1)
                 return code // STREAM_LIMIT, self.params[code % STREAM_LIMIT]
         return None
-
-
-def _refuse_unused_in_loss(param: Tensor, group: Group, describe: Callable[[Tensor], str]) -> None:
-    if group["prior"] == "in_loss" and param.grad is None:
-        raise SamplingError(
-            f"{describe(param)} has prior='in_loss' but no gradient, so it has no prior and would "
-            "wander for ever. Add its prior to the loss, or freeze it."
-        )
 
 
 def _refuse_aliases(params: Sequence[Tensor], describe: Callable[[Tensor], str]) -> None:

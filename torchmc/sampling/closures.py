@@ -8,7 +8,7 @@ from torch import Tensor
 from torch.distributions import Distribution, Normal
 
 from torchmc.errors import SamplingError
-from torchmc.optim.groups import Group
+from torchmc.optim.groups import Group, refuse_unused_in_loss
 from torchmc.targets.data import Batch
 from torchmc.targets.precision import check_resolution
 from torchmc.targets.priors import JointPrior
@@ -84,12 +84,9 @@ class ClosureProblem(Problem):
         return self._batches
 
     def check(self, values: Values, settled: bool) -> None:
-        for name, param in self.params.items():
-            if self.group_of[name]["prior"] == "in_loss" and param.grad is None:
-                raise SamplingError(
-                    f"{name} has prior='in_loss' but no gradient, so it has no prior and would "
-                    "wander for ever. Add its prior to the loss, or freeze it."
-                )
+        names = {param: name for name, param in self.params.items()}
+        for param, name in names.items():
+            refuse_unused_in_loss(param, self.group_of[name], names.__getitem__)
         loss = self._call(values, 0, watch_buffers=True)
         # `loss.item()` and `loss.double()` hide that the mean was taken in float32.
         dtype = (

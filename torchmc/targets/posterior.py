@@ -17,7 +17,7 @@ from torchmc.targets.lending import borrowed, evaluating, named_tensors
 from torchmc.targets.patterns import assigned_priors, chosen_parameters
 from torchmc.targets.problem import Problem
 from torchmc.targets.space import Space, Values, transform_for
-from torchmc.tensors import as_tensor, widened, working_dtype
+from torchmc.tensors import as_tensor, spaced, widened, working_dtype
 
 NOISE = "noise_std"
 
@@ -125,8 +125,7 @@ class Posterior(Problem):
     def probe(self, rows: int) -> Batch:
         """About so many rows from all over the data, or one batch if they cannot be picked."""
         if self.data.held and self._row_bytes:
-            index = torch.arange(min(rows, self.data.size), device=self._device)
-            return self.data.rows(index * self.data.size // len(index))
+            return self.data.rows(spaced(self.data.size, rows).to(self._device))
         return next(iter(self.batches(1)))
 
     def arguments(self, batch: Batch) -> tuple[Batch, dict[str, Tensor]]:
