@@ -1,6 +1,7 @@
-"""The fused primitive (see `bundle`) and the choice of who runs it."""
+"""The fused primitives (see `bundle` and `units`) and the choice of who runs them."""
 
 from collections.abc import Sequence
+from functools import cache
 from importlib.util import find_spec
 
 import torch
@@ -8,6 +9,7 @@ from torch import Tensor
 
 from torchmc.backends.bundle import Bundle, Coefficients, Operands, dense_strides, new_fault
 from torchmc.backends.plain import PlainBundle
+from torchmc.backends.units import Units
 
 
 def backend_for(weight: Tensor) -> type[Bundle]:
@@ -22,6 +24,20 @@ def backend_for(weight: Tensor) -> type[Bundle]:
 
             return CudaBundle
     return PlainBundle
+
+
+@cache
+def units_for(device: torch.device) -> Units:
+    """The fastest back end for binary units on a device."""
+    if device.type == "cpu":
+        from torchmc.backends.cpu.units import CpuUnits
+
+        return CpuUnits()
+    if device.type == "cuda" and find_spec("triton"):
+        from torchmc.backends.cuda.units import CudaUnits
+
+        return CudaUnits()
+    return Units()
 
 
 def normal_like(

@@ -46,7 +46,17 @@ def box_muller(radial: Tensor, angular: Tensor) -> tuple[Tensor, Tensor]:
 
 def normal(size: int, key: int, step: int, stream: int, device: torch.device) -> Tensor:
     """The first `size` values of a stream at a step."""
+    a, b, c, d = _words(size, key, step, stream, device)
+    return torch.stack(box_muller(a, b) + box_muller(c, d), dim=1).flatten()[:size]
+
+
+def logistic(size: int, key: int, step: int, device: torch.device) -> Tensor:
+    """Standard logistic values, log(u / (1 − u)), one from each word. The largest is 22.9."""
+    words = torch.stack(_words(size, key, step, 0, device), dim=1).flatten()[:size]
+    return ((words.float() + 0.5) / ((WORD - words).float() + 0.5)).log_()
+
+
+def _words(size: int, key: int, step: int, stream: int, device: torch.device) -> tuple[Tensor, ...]:
     index = torch.arange(math.ceil(size / TILE) * LANES, device=device).view(-1, LANES)
     rest = (torch.full_like(index, word) for word in (stream, step & WORD, step >> 32))
-    a, b, c, d = philox((index, *rest), key)
-    return torch.stack(box_muller(a, b) + box_muller(c, d), dim=1).flatten()[:size]
+    return philox((index, *rest), key)

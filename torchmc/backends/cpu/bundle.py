@@ -10,9 +10,6 @@ from torchmc.backends.cpu import kernels, team
 from torchmc.backends.cpu.memory import TAGS
 from torchmc.backends.fused import FusedBundle
 
-_THREADED_SIZE = 1 << 14
-"""Fewer elements than this are quicker on one thread."""
-
 
 class CpuBundle(FusedBundle):
     chunk_size = 1 << 12
@@ -27,7 +24,7 @@ class CpuBundle(FusedBundle):
         places = np.empty(len(order))
         lengths = (stop - start)[order]
         places[order] = (lengths.cumsum() - lengths / 2) / sizes.sum()
-        self._threaded = sizes.sum() >= _THREADED_SIZE
+        self._size = int(sizes.sum())
         self._fault = fault.numpy()
         self._gradients = np.zeros_like(sizes)
         tags = TAGS[operands.gradient_dtype], TAGS[operands.weights[0].dtype]
@@ -39,15 +36,12 @@ class CpuBundle(FusedBundle):
 
     def check(self, gradients: Sequence[Tensor | None], step: int) -> None:
         self._gradients[:] = self.hold(gradients)
-        stream = kernels.check(self._threads(), team.RUNTIME, *self._to_check)
+        stream = kernels.check(team.size(self._size), team.RUNTIME, *self._to_check)
         if stream >= 0:
             self.fault.clamp_(min=step * STREAM_LIMIT + stream)
 
     def update(self, coefficients: Coefficients, step: int) -> None:
         if self._fault.item() // STREAM_LIMIT != step:
             scalars = tuple(map(float, coefficients))
-            kernels.update(self._threads(), team.RUNTIME, step, scalars, *self._to_update)
+            kernels.update(team.size(self._size), team.RUNTIME, step, scalars, *self._to_update)
         self.release()
-
-    def _threads(self) -> int:
-        return team.size() if self._threaded else 1

@@ -4,6 +4,7 @@ A dtype is passed to a kernel as an empty array, its tag. The two half precision
 as 16-bit integers, unsigned for bfloat16 and signed for float16, and are widened to float32.
 """
 
+import functools
 from typing import Any
 
 import numpy as np
@@ -46,9 +47,12 @@ def scratch(_: Any, tag: Any, count: Any) -> Any:
 
     def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
         element = context.get_data_type(tag.dtype)
-        block = cgutils.alloca_once(builder, ir.ArrayType(element, count.literal_value), zfill=True)
+        with builder.goto_entry_block():
+            block = builder.alloca(element, count.literal_value)
         block.align = _CACHE_LINE
-        return builder.bitcast(block, element.as_pointer())
+        size = cgutils.intp_t(count.literal_value * tag.dtype.bitwidth // 8)
+        cgutils.memset(builder, block, size, 0)
+        return block
 
     literal = isinstance(count, types.Literal)
     return (types.CPointer(tag.dtype)(tag, count), generate) if literal else None
@@ -107,3 +111,37 @@ def prefetch(_: Any, sources: Any, count: Any) -> Any:
         return context.get_dummy_value()
 
     return (types.none(sources, count), generate) if isinstance(count, types.Literal) else None
+
+
+@intrinsic
+def start_of(_: Any, array: Any) -> Any:
+    """A pointer to an array's first element."""
+
+    def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+        return context.make_array(array)(context, builder, arguments[0]).data
+
+    return types.CPointer(array.dtype)(array), generate
+
+
+@intrinsic
+def ahead(_: Any, source: Any, offset: Any) -> Any:
+    """A pointer `offset` elements further on."""
+    return source(source, types.intp), lambda _, builder, __, v: builder.gep(v[0], [v[1]])
+
+
+@intrinsic
+def add_vectors(_: Any, into: Any, sources: Any, count: Any) -> Any:
+    """Write the sum of `count` elements at each source, as one wide instruction a source."""
+
+    def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+        kind = ir.VectorType(context.get_data_type(into.dtype), count.literal_value).as_pointer()
+        first, *rest = (
+            builder.load(builder.bitcast(source, kind), align=1)
+            for source in cgutils.unpack_tuple(builder, arguments[1])
+        )
+        total = functools.reduce(builder.fadd, rest, first)
+        builder.store(total, builder.bitcast(arguments[0], kind), align=1)
+        return context.get_dummy_value()
+
+    literal = isinstance(count, types.Literal)
+    return (types.none(into, sources, count), generate) if literal else None

@@ -26,12 +26,14 @@ RUNTIME = np.array(
 )
 """The addresses of those functions in whichever OpenMP library torch has loaded."""
 
+_THREADED_SIZE = 1 << 14
+"""Fewer elements than this are quicker on one thread."""
 _usable = bool(RUNTIME.all())
 
 
-def size() -> int:
+def size(elements: int) -> int:
     """torch's thread count; 1 if torch has no OpenMP, or after a fork, which its threads miss."""
-    return torch.get_num_threads() if _usable else 1
+    return torch.get_num_threads() if _usable and elements >= _THREADED_SIZE else 1
 
 
 def _disband() -> None:

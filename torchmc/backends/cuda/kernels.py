@@ -1,4 +1,7 @@
-"""The two passes. A program takes one row of `chunks`: (tensor, start, stop, stream)."""
+"""The two passes of an update, and the draw of binary units.
+
+In a pass, a program takes one row of `chunks`: (tensor, start, stop, stream).
+"""
 
 import math
 
@@ -51,16 +54,37 @@ def _box_muller(radial: tl.tensor, angular: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def _normals(start: tl.tensor, key: tl.tensor, step: tl.tensor, stream: tl.tensor) -> tl.tensor:
-    """A chunk of `torchmc.backends.noise`."""
+def _words(start: tl.tensor, key: tl.tensor, step: tl.tensor, stream: tl.tensor) -> tl.tuple:
     index = (start // 4 + tl.arange(0, _CHUNK // 4)).to(tl.uint32)
     zero = tl.zeros_like(index)
     low, high = zero + step.to(tl.uint32), zero + (step >> 32).to(tl.uint32)
-    a, b, c, d = tl.philox(key, index, zero + stream.to(tl.uint32), low, high)
-    values = tl.join(_box_muller(a, b), _box_muller(c, d))
-    # From [tile, lane, cosine or sine, pair] to memory order.
-    values = tl.reshape(values, (_CHUNK // 4 // _LANES, _LANES, 2, 2))
+    return tl.philox(key, index, zero + stream.to(tl.uint32), low, high)
+
+
+@triton.jit
+def _in_memory_order(first_pair: tl.tensor, second_pair: tl.tensor) -> tl.tensor:
+    """From [tile, lane, place in the pair, pair]."""
+    values = tl.reshape(tl.join(first_pair, second_pair), (_CHUNK // 4 // _LANES, _LANES, 2, 2))
     return tl.reshape(tl.permute(values, (0, 3, 2, 1)), (_CHUNK,))
+
+
+@triton.jit
+def _normals(start: tl.tensor, key: tl.tensor, step: tl.tensor, stream: tl.tensor) -> tl.tensor:
+    """A chunk of `torchmc.backends.noise`."""
+    a, b, c, d = _words(start, key, step, stream)
+    return _in_memory_order(_box_muller(a, b), _box_muller(c, d))
+
+
+@triton.jit(do_not_specialize=["step", "key", "size"])
+def switch(step: tl.int64, key: tl.uint64, size: tl.int64, logits: tl.tensor) -> None:
+    """Replace each logit by a draw of 0 or 1."""
+    start = tl.program_id(0).to(tl.int64) * _CHUNK
+    a, b, c, d = _words(start, key, step.to(tl.int64), tl.zeros_like(start))
+    words = _in_memory_order(tl.join(a, b), tl.join(c, d))
+    odds = (words.to(tl.float32) + 0.5) / ((words ^ 0xFFFFFFFF).to(tl.float32) + 0.5)
+    at = start + tl.arange(0, _CHUNK)
+    values = tl.load(logits + at, at < size)
+    tl.store(logits + at, (values > tl.log(odds)).to(values.dtype), at < size)
 
 
 @triton.jit(do_not_specialize=["step"])

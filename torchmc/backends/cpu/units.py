@@ -1,0 +1,47 @@
+"""Calls the numba kernels for binary units."""
+
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from torchmc.backends.cpu import draws, graphs, product, team
+from torchmc.backends.units import Lattice, Units
+
+_FEWEST_ROWS, _FEWEST_WEIGHTS = 24, 1 << 12
+"""A smaller product does not repay its tables."""
+
+
+class CpuUnits(Units):
+    def switch(self, logits: Tensor, key: int, step: int) -> Tensor:
+        flat = logits.numpy().reshape(-1)
+        draws.switch(team.size(len(flat)), team.RUNTIME, flat, np.uint64(key), step)
+        return logits
+
+    def add_product(self, total: Tensor, units: Tensor, matrix: Tensor) -> Tensor:
+        if len(units) >= _FEWEST_ROWS and matrix.numel() >= _FEWEST_WEIGHTS:
+            threads, operands = team.size(matrix.numel()), (*_dense(units), *_dense(matrix))
+            if product.add_product(threads, team.RUNTIME, total.numpy(), *operands):
+                return total
+        return super().add_product(total, units, matrix)
+
+    def sweep(self, spins: Tensor, lattice: Lattice, key: int, steps: range) -> None:
+        coupling, field, colours, *rest = lattice
+        draws.sweep(
+            *(min(len(spins), team.size(spins.numel() * len(steps))) or 1, team.RUNTIME),
+            *(spins.numpy(), coupling, field.numpy(), colours.numpy(), *rest),
+            *(np.uint64(key), (steps.start, steps.stop)),
+        )
+
+    def clusters(self, bonds: Tensor) -> Tensor:
+        labels = torch.arange(bonds[0].numel(), device="cpu")
+        graphs.clusters(bonds.numpy(), labels.numpy())
+        return labels.view(bonds.shape[1:])
+
+
+def _dense(matrix: Tensor) -> tuple[Any, bool]:
+    """A contiguous array, and whether it is the transpose."""
+    array = matrix.numpy(force=True)
+    turned = array.flags.f_contiguous and not array.flags.c_contiguous
+    return np.ascontiguousarray(array.T if turned else array), turned
