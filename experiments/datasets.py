@@ -5,6 +5,7 @@ from pathlib import Path
 
 SOURCES = {
     "posteriordb": "posteriordb, github.com/stan-dev/posteriordb",
+    "mnist.npz": "LeCun, Cortes and Burges, as MNIST",
     "uci": "the UCI Machine Learning Repository",
     "german_credit.npz": "the UCI Machine Learning Repository, as Statlog (German Credit)",
 }

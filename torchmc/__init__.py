@@ -3,6 +3,9 @@
 from torchmc import diagnostics, kernels, likelihoods
 from torchmc.draws.draws import Draws
 from torchmc.errors import SamplingError, SamplingWarning
+from torchmc.models.finite import MarkovChain
+from torchmc.models.ising import Ising
+from torchmc.models.rbm import RBM
 from torchmc.optim.record import record
 from torchmc.optim.schedules import CyclicalCosineLR, PolynomialDecayLR
 from torchmc.optim.sghmc import SGHMC, SGNHT
@@ -10,6 +13,7 @@ from torchmc.optim.sgld import PSGLD, SGLD
 from torchmc.sampling.optimizers import HMC, MALA, NUTS
 from torchmc.sampling.sample import sample
 from torchmc.targets.density import Density
+from torchmc.targets.hierarchy import HierarchicalNormal
 from torchmc.targets.posterior import Posterior
 
 __all__ = [
@@ -17,12 +21,16 @@ __all__ = [
     "MALA",
     "NUTS",
     "PSGLD",
+    "RBM",
     "SGHMC",
     "SGLD",
     "SGNHT",
     "CyclicalCosineLR",
     "Density",
     "Draws",
+    "HierarchicalNormal",
+    "Ising",
+    "MarkovChain",
     "PolynomialDecayLR",
     "Posterior",
     "SamplingError",

@@ -1,10 +1,15 @@
 """Arrays, labels and targets as users have them, turned into the tensors that the code expects."""
 
+from collections.abc import Callable
+from contextlib import suppress
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
+
+_FEW_ROWS = 4
+"""A loop over so few is quicker than `vmap`."""
 
 
 def as_tensor(values: Any) -> Tensor:
@@ -32,6 +37,17 @@ def shaped(target: Any, shape: torch.Size, device: torch.device) -> Tensor:
     return target.reshape(shape)
 
 
+def broadcast(name: str, value: Any, shape: torch.Size) -> Tensor:
+    """An argument that may be one number, or one for each element, as a detached view."""
+    value = as_tensor(value).detach()
+    try:
+        return value.expand(shape)
+    except RuntimeError:
+        raise ValueError(
+            f"{name} must broadcast to shape {list(shape)}, got {list(value.shape)}"
+        ) from None
+
+
 def class_labels(target: Any, scores: Tensor) -> Tensor:
     """int64 labels for scores shaped [..., classes]."""
     given = shaped(target, scores.shape[:-1], scores.device)
@@ -50,6 +66,14 @@ def class_labels(target: Any, scores: Tensor) -> Tensor:
 def all_true(conditions: Tensor) -> bool:
     """The check that `torch.distributions` makes, which tracing knows how to defer."""
     return bool(torch._is_all_true(conditions))
+
+
+def by_row(function: Callable[..., Tensor], *tables: Tensor) -> Tensor:
+    """A user's function of one row of each table, on them all: by `vmap`, if it allows that."""
+    if len(tables[0]) > _FEW_ROWS:
+        with suppress(RuntimeError):
+            return torch.vmap(function, randomness="different")(*tables)
+    return torch.stack([function(*rows) for rows in zip(*tables, strict=True)])
 
 
 def spaced(size: int, most: int) -> Tensor:

@@ -18,7 +18,8 @@ def test_the_kernels_compile_for_sm_90():
     result = subprocess.run(command, env=environment, capture_output=True, text=True)
     assert result.returncode == 0, result.stderr
     lines = [line.split() for line in result.stdout.splitlines()]
-    assert [line[:2] for line in lines] == [["check", "90"], ["update", "90"]] * len(CASES)
+    assert [line[0] for line in lines] == ["check", "update"] * len(CASES) + ["switch"] * 2
+    assert {line[1] for line in lines} == {"90"}
 
 
 @each_sampler

@@ -1,4 +1,5 @@
 import math
+import random
 
 import pytest
 import torch
@@ -128,7 +129,7 @@ class OnMeta:
 
 class Seedless(Randomness):
     def __init__(self):
-        self._generator, self.shared = None, 0.7
+        self._generator, self.shared = None, random.Random(0)
 
 
 @pytest.mark.parametrize("kernel", [kernels.RandomWalk(), kernels.MALA(), kernels.HMC()])

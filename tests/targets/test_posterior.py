@@ -139,7 +139,7 @@ class Augmented(TensorDataset):
         ({"prior": Normal(torch.zeros(2), 1)}, "does not fit 'bias'"),
         ({"prior": torch.distributions.Poisson(1.0)}, "discrete"),
         ({"prior": 1.0}, "distribution"),
-        ({"parameters": ["head.*"]}, "matches no parameter"),
+        ({"parameters": ["head.*"]}, "matches nothing"),
         ({"likelihood": nn.MSELoss()}, "log-likelihoods"),
         ({"likelihood": lambda output, y: -(output - y).square().mean()}, "each of 50"),
         ({"data": np.zeros((5, 2))}, "tuple"),

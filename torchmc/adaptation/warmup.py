@@ -51,8 +51,8 @@ class Warmup:
         self.tuning = Tuning(step, metrics.Diagonal(position.new_ones(1, 1)), length)
         if not isinstance(kernel, TunedKernel) or not steps:
             return
-        if kernel.step_size is None:
-            aim = kernel.target_acceptance or kernel.best_acceptance(self._dim)
+        aim = kernel.target_acceptance or kernel.best_acceptance(self._dim)
+        if kernel.step_size is None and aim:
             self._step_size = StepSize(step[:, 0], aim)
         if kernel.tunes_metric:
             self._form, self._fisher = _metric_kind(kernel, space)

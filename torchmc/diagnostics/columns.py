@@ -26,16 +26,18 @@ def checked(x: Any) -> Tensor:
     return x
 
 
-def by_column(statistic: Callable[[Tensor], Tensor], x: Any, stuck: float) -> Tensor:
+def by_column(statistic: Callable[[Tensor], Tensor], x: Any, stuck: float | None) -> Tensor:
     """`statistic` takes [columns, chains, draws] to [columns].
 
-    The result is NaN for a column that is not all finite, and `stuck` if a chain never moved.
+    The result is NaN for a column that is not all finite, and any `stuck` if a chain never moved.
     """
     x = checked(x)
     results = [x.new_empty(0, dtype=working_dtype(x.dtype))]
     for chunk in _chunks(x):
         low, high = chunk.amin(-1), chunk.amax(-1)
-        values = statistic(chunk).masked_fill_((low == high).any(-1), stuck)
+        values = statistic(chunk)
+        if stuck is not None:
+            values.masked_fill_((low == high).any(-1), stuck)
         values.masked_fill_(~(low.isfinite() & high.isfinite()).all(-1), torch.nan)
         results.append(values.to(results[0].dtype))
     return torch.cat(results).view(x.shape[2:])

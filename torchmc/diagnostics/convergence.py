@@ -2,6 +2,7 @@
 
 Each result is shaped as one draw. Where a value is NaN or infinite, the result is NaN. Where a
 chain never moved, R-hat, the error and the autocorrelation time are infinite, and the ESS is zero.
+`discrete=True` waives that, for a value so nearly certain that a healthy chain may rest on it.
 """
 
 import math
@@ -16,20 +17,26 @@ from torchmc.diagnostics.columns import by_column, checked
 from torchmc.tensors import as_tensor, widened, working_dtype
 
 
-def rhat(x: Any) -> Tensor:
+def rhat(x: Any, *, discrete: bool = False) -> Tensor:
     """Rank-normalised split R-hat: the worse of the values' own and of their spread's."""
-    return by_column(_rank_rhat, x, stuck=math.inf)
+    return by_column(_rank_rhat, x, stuck=None if discrete else math.inf)
 
 
-def ess(x: Any, method: Literal["bulk", "tail", "mean"] = "bulk") -> Tensor:
+def ess(
+    x: Any, method: Literal["bulk", "tail", "mean"] = "bulk", *, discrete: bool = False
+) -> Tensor:
     """The effective sample size: of the ranks, of the 5% and 95% quantiles, or of the mean."""
     methods = {"bulk": _bulk_ess, "tail": _tail_ess, "mean": _mean_ess}
-    return by_column(methods[arguments.choice("method", method, methods)], x, stuck=0.0)
+    return by_column(
+        methods[arguments.choice("method", method, methods)], x, stuck=None if discrete else 0.0
+    )
 
 
-def mcse(x: Any) -> Tensor:
+def mcse(x: Any, *, discrete: bool = False) -> Tensor:
     """The Monte Carlo standard error of the mean."""
-    return by_column(lambda c: c.flatten(1).std(1) / _mean_ess(c).sqrt(), x, stuck=math.inf)
+    return by_column(
+        lambda c: c.flatten(1).std(1) / _mean_ess(c).sqrt(), x, stuck=None if discrete else math.inf
+    )
 
 
 def autocorrelation_time(x: Any) -> Tensor:

@@ -28,21 +28,47 @@ def transition_faults(
     stats: Mapping[str, Tensor], remedies: Remedies, last_error: str | None
 ) -> dict[str, str]:
     """By kind, from a kernel's statistics, each [chains, draws]."""
-    if not stats:
+    faults = _acceptance_faults(stats, remedies) | _trajectory_faults(stats, remedies, last_error)
+    has_energies = "energy" in stats and stats["energy"].shape[1] >= _BFMI_DRAWS
+    if has_energies and (lowest := bfmi(stats["energy"]).min().item()) < _LOW_BFMI:
+        faults["energy"] = (
+            f"E-BFMI is {lowest:.2f}, below {_LOW_BFMI}, so the tails are explored slowly. "
+            "Reparameterise the scales, or use a lighter-tailed prior."
+        )
+    # One member of a cycle may rightly accept always, or seldom, as a jump between modes does.
+    members: dict[str, dict[str, Tensor]] = {}
+    for name, table in stats.items():
+        member, _, statistic = name.rpartition(".")
+        if member:
+            members.setdefault(member, {})[statistic] = table
+    for member, own in members.items():
+        found = _trajectory_faults(own, remedies, last_error)
+        faults |= {f"{member}.{kind}": f"Kernel {member}: {text}" for kind, text in found.items()}
+    return faults
+
+
+def _acceptance_faults(stats: Mapping[str, Tensor], remedies: Remedies) -> dict[str, str]:
+    if "acceptance" not in stats:
         return {}
+    if (lowest := stats["acceptance"].mean(1).min().item()) < _LOW_ACCEPTANCE:
+        return {
+            "low acceptance": f"The acceptance is as low as {lowest:.2g}, so the step is too large "
+            f"and the chain is all but stuck. {remedies.smaller_step}"
+        }
+    if lowest > _HIGH_ACCEPTANCE and "depth" not in stats:
+        return {
+            "high acceptance": f"The acceptance is {lowest:.4f}, so the step is far too small. "
+            f"{remedies.larger_step}"
+        }
+    return {}
+
+
+def _trajectory_faults(
+    stats: Mapping[str, Tensor], remedies: Remedies, last_error: str | None
+) -> dict[str, str]:
     faults = {}
-    acceptance, divergent = stats["acceptance"].mean(1), stats["divergent"]
-    if (lowest := acceptance.min().item()) < _LOW_ACCEPTANCE:
-        faults["low acceptance"] = (
-            f"The acceptance is as low as {lowest:.2g}, so the step is too large and the chain is "
-            f"all but stuck. {remedies.smaller_step}"
-        )
-    elif lowest > _HIGH_ACCEPTANCE and "depth" not in stats:
-        faults["high acceptance"] = (
-            f"The acceptance is {lowest:.4f}, so the step is far too small. {remedies.larger_step}"
-        )
     # A random walk that steps outside the support has lost nothing but the step.
-    if "energy" in stats and divergent.any():
+    if "energy" in stats and (divergent := stats["divergent"]).any():
         faults["divergences"] = (
             f"{int(divergent.sum())} of {divergent.numel()} transitions diverged, so a narrow part "
             f"of the target may be missing. {remedies.smaller_step} A bounded value needs its "
@@ -52,12 +78,6 @@ def transition_faults(
         faults["depth"] = (
             f"{share:.0%} of the trajectories reached max_depth before turning, so the chain moves "
             f"slowly. Raise max_depth. {remedies.larger_step}"
-        )
-    has_energies = "energy" in stats and divergent.shape[1] >= _BFMI_DRAWS
-    if has_energies and (lowest := bfmi(stats["energy"]).min().item()) < _LOW_BFMI:
-        faults["energy"] = (
-            f"E-BFMI is {lowest:.2f}, below {_LOW_BFMI}, so the tails are explored slowly. "
-            "Reparameterise the scales, or use a lighter-tailed prior."
         )
     return faults
 

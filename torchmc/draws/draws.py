@@ -1,6 +1,6 @@
 """The one result type."""
 
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 from typing import Any
 
 import torch
@@ -14,6 +14,7 @@ from torchmc.draws.stores import Store
 from torchmc.draws.summary import Summary, summarise
 from torchmc.draws.tally import Tally
 from torchmc.targets.data import Batch
+from torchmc.targets.hierarchy import SUFFIX
 from torchmc.targets.inputs import batches
 from torchmc.targets.posterior import NOISE, Posterior
 from torchmc.tensors import spaced, working_dtype
@@ -37,9 +38,10 @@ class Draws:
         posterior: Posterior | None = None,
         tally: Tally | None = None,
         last_error: str | None = None,
+        discrete: Collection[str] = (),
     ) -> None:
         self._store, self._model, self._posterior = store, model, posterior
-        self._tally, self._last_error = tally or Tally(), last_error
+        self._tally, self._last_error, self._discrete = tally or Tally(), last_error, discrete
 
     def __len__(self) -> int:
         """The number of draws in each chain."""
@@ -113,7 +115,7 @@ class Draws:
             outputs = self._outputs([next(batches(x))], transform, thinned=True)
         elif self._posterior is not None:
             outputs = self._judged_outputs(self._posterior, transform)
-        return summarise(store, self._model, outputs, self.stats, self._last_error)
+        return summarise(store, self._model, outputs, self.stats, self._last_error, self._discrete)
 
     def to_arviz(self, log_likelihood: bool = False) -> Any:
         """ArviZ's container. `log_likelihood` adds that of each example, which its LOO needs."""
@@ -149,8 +151,12 @@ class Draws:
 
     def _ensemble(self) -> Ensemble:
         if self._model is None:
-            raise TypeError("these draws are of a Density, and have no model to predict with")
-        others = () if self._noise() is None else (NOISE,)
+            raise TypeError(
+                "these draws are not of a model's weights, so there is no model to predict with"
+            )
+        others = {name + SUFFIX for name in self.names} | (
+            {NOISE} if self._noise() is not None else set()
+        )
         return Ensemble(self._model, self._holding().snapshots(), self._shares(), others)
 
     def _noise(self) -> Tensor | None:

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from torchmc.errors import SamplingError
+from torchmc.targets.hierarchy import SUFFIX
 from torchmc.targets.lending import named_tensors
 
 Snapshot = dict[str, Tensor]
@@ -39,8 +40,10 @@ class Snapshots:
         self._versions: dict[str, tuple[int, int]] = {}
         self._unchecked = _CHECK_BYTES
 
-    def take(self, sampled: Mapping[Tensor, Tensor]) -> Snapshot:
-        """`sampled` gives the values of the parameters that the sampler moves."""
+    def take(
+        self, sampled: Mapping[Tensor, Tensor], precisions: Mapping[Tensor, Tensor]
+    ) -> Snapshot:
+        """Given the values of the parameters that the sampler moves, and any prior precisions."""
         live = named_tensors(self._model)
         changed = {
             name: sampled.get(tensor, tensor)
@@ -59,7 +62,11 @@ class Snapshots:
             for name in live
         }
         self._versions = {name: _version(t) for name, t in live.items() if _is_frozen(t)}
-        return self._last
+        return self._last | {
+            name + SUFFIX: precisions[tensor].to("cpu", copy=True)
+            for name, tensor in live.items()
+            if tensor in precisions
+        }
 
     def _unchanged(self, name: str, tensor: Tensor) -> bool:
         if name not in self._last:

@@ -2,7 +2,7 @@
 
 import itertools
 import math
-from collections.abc import Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -19,7 +19,7 @@ from torchmc.tensors import spaced
 _MOST_LISTED = 20
 """A value with more elements than this gets one row."""
 _MOST_EXAMINED = 256
-"""Evenly spaced elements stand for a larger tensor of a model."""
+"""Evenly spaced elements stand for a larger tensor of a model, or of discrete values."""
 _GROSS_RHAT = 1.05
 
 _REMEDIES = health.Remedies(
@@ -68,6 +68,7 @@ def summarise(
     outputs: Tensor | None,
     stats: Mapping[str, Tensor],
     last_error: str | None,
+    discrete: Collection[str],
 ) -> Summary:
     """A model's parameters get a row each. Given its `outputs`, those are judged in their place."""
     layers = {} if model is None else dict(model.named_parameters())
@@ -84,12 +85,15 @@ def summarise(
         if name in buffers or store.is_constant(name) or not first[name].numel():
             continue
         is_layer = name in layers
-        table = store.table(name, spaced(first[name].numel(), _MOST_EXAMINED) if is_layer else None)
-        found = dict(_rows(name, table, weights, listed=not is_layer))
+        size = first[name].numel()
+        sketched = is_layer or (name in discrete and size > _MOST_EXAMINED)
+        table = store.table(name, spaced(size, _MOST_EXAMINED) if sketched else None)
+        found = dict(_rows(name, table, weights, not sketched, name in discrete))
         rows |= found
-        judged |= {} if is_layer and outputs is not None else found
+        certain = name in discrete and bool(table.eq(table[0, 0]).all())
+        judged |= {} if certain or (is_layer and outputs is not None) else found
     if outputs is not None:
-        found = dict(_rows("outputs", outputs, weights, listed=False))
+        found = dict(_rows("outputs", outputs, weights, listed=False, discrete=False))
         rows, judged = rows | found, judged | found
     worst = {name: (row.rhat, min(row.ess_bulk, row.ess_tail)) for name, row in judged.items()}
     faults = list(health.transition_faults(stats, _REMEDIES, last_error).values())
@@ -108,9 +112,11 @@ def summarise(
     return Summary(rows, faults, basis)
 
 
-def _rows(name: str, table: Tensor, weights: Tensor, listed: bool) -> Iterator[tuple[str, Row]]:
+def _rows(
+    name: str, table: Tensor, weights: Tensor, listed: bool, discrete: bool
+) -> Iterator[tuple[str, Row]]:
     columns = table.reshape(*table.shape[:2], -1)
-    parts = [_figures(part, weights) for part in columns.split(_MOST_EXAMINED, dim=2)]
+    parts = [_figures(part, weights, discrete) for part in columns.split(_MOST_EXAMINED, dim=2)]
     figures, constant = (torch.cat(part) for part in zip(*parts, strict=True))
     # What every chain holds at one value is fixed by a constraint, as a correlation's diagonal is.
     kept = ~constant | constant.all()
@@ -125,7 +131,7 @@ def _rows(name: str, table: Tensor, weights: Tensor, listed: bool) -> Iterator[t
         yield name, Row(*map(float, worst))
 
 
-def _figures(columns: Tensor, weights: Tensor) -> tuple[Tensor, Tensor]:
+def _figures(columns: Tensor, weights: Tensor, discrete: bool) -> tuple[Tensor, Tensor]:
     """[columns, the fields of `Row`], and whether each column is constant."""
     moments = table_moments(columns, weights)
     mean = moments.mean
@@ -135,9 +141,11 @@ def _figures(columns: Tensor, weights: Tensor) -> tuple[Tensor, Tensor]:
     else:
         # Unequal weights cost draws, by Kish's factor.
         kish = 1 / (len(weights) * weights.square().sum())
-        figures += [diagnostics.mcse(columns) / kish.sqrt()]
-        figures += [diagnostics.ess(columns, kind) * kish for kind in ("bulk", "tail")]
-        figures += [diagnostics.rhat(columns)]
+        figures += [diagnostics.mcse(columns, discrete=discrete) / kish.sqrt()]
+        figures += [
+            diagnostics.ess(columns, kind, discrete=discrete) * kish for kind in ("bulk", "tail")
+        ]
+        figures += [diagnostics.rhat(columns, discrete=discrete)]
     slack = 4 * torch.finfo(columns.dtype).eps if columns.is_floating_point() else 0
     constant = columns.amax((0, 1)).double() - columns.amin((0, 1)).double() <= slack * mean.abs()
     return torch.stack([figure.double() for figure in figures], dim=1), constant

@@ -4,11 +4,11 @@ import torch
 from torch import Tensor
 
 _SUMMED = ("acceptance", "divergent", "cut_short", "steps")
-"""The others are those of the last transition."""
+"""The others are those of the last transition. A member of a kernel prefixes its own, as "0."."""
 
 
 class Tally:
-    """A row is [statistics, chains], on the device. Only `tables` and `totals` wait for it."""
+    """A row is [statistics, chains], on the device. Only `tables` and `headline` wait for it."""
 
     def __init__(self) -> None:
         self._dtypes: dict[str, torch.dtype] = {}
@@ -19,10 +19,10 @@ class Tally:
     def observe(self, stats: dict[str, Tensor]) -> None:
         if not stats:
             return
-        row = torch.stack(list(stats.values()))
+        row = torch.stack(list(stats.values())).double()
         if not self._dtypes:
             self._dtypes = {name: value.dtype for name, value in stats.items()}
-            self._summed = row.new_tensor([[name in _SUMMED] for name in stats]).bool()
+            self._summed = row.new_tensor([[name.endswith(_SUMMED)] for name in stats]).bool()
             self._total = torch.zeros_like(row)
         self._pending: Tensor = self._joined(self._pending, row) if self._waiting else row
         self._total = self._total + row
@@ -43,19 +43,25 @@ class Tally:
         self._rows = list(map(self._joined, self._rows[::2], self._rows[1::2]))
         self._counts = list(map(int.__add__, self._counts[::2], self._counts[1::2]))
 
-    def totals(self) -> tuple[float, int]:
-        """The mean acceptance and the number of divergences."""
-        total = dict(zip(self._dtypes, self._total, strict=True))
-        return total["acceptance"].mean().item() / self._seen, int(total["divergent"].sum())
+    def headline(self) -> str:
+        """The mean acceptance and the number of divergences, if there is a Metropolis test."""
+        if not (tests := self._rows_of("acceptance")):
+            return ""
+        acceptance = self._total[tests].mean().item() / self._seen
+        divergences = int(self._total[self._rows_of("divergent")].sum())
+        return f"acceptance {acceptance:.2f}, {divergences} divergences"
 
     def tables(self, draws: int) -> dict[str, Tensor]:
         """Each as [chains, draws], on the CPU."""
         if not self._rows:
             return {}
         stacked = torch.stack(self._rows[:draws], dim=-1).cpu()
-        tables = dict(zip(self._dtypes, stacked, strict=True))
-        tables["acceptance"] = tables["acceptance"] / stacked.new_tensor(self._counts[:draws])
-        return {name: table.to(self._dtypes[name]) for name, table in tables.items()}
+        stacked[self._rows_of("acceptance")] /= stacked.new_tensor(self._counts[:draws])
+        pairs = zip(self._dtypes.items(), stacked, strict=True)
+        return {name: table.to(dtype) for (name, dtype), table in pairs}
+
+    def _rows_of(self, statistic: str) -> list[int]:
+        return [row for row, name in enumerate(self._dtypes) if name.endswith(statistic)]
 
     def _joined(self, earlier: Tensor, later: Tensor) -> Tensor:
         return (earlier + later).where(self._summed, later)

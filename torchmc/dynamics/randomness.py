@@ -1,6 +1,7 @@
 """The random numbers of an exact sampler's step."""
 
 import hashlib
+import random
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 
@@ -11,7 +12,7 @@ from torch import Tensor
 class Randomness:
     """A generator of its own, seeded anew for each step, so that a run resumes from two integers.
 
-    `shared` is one uniform number on the host, for a choice that all the chains make together.
+    `shared` is a generator on the host, for choices that all the chains make together.
     """
 
     def __init__(self, seed: int, device: torch.device) -> None:
@@ -19,11 +20,16 @@ class Randomness:
         self._generator = torch.Generator(device)
         self.begin(0)
 
-    def begin(self, step: int) -> None:
-        digest = hashlib.blake2b(f"{self.seed} {step}".encode(), digest_size=22).digest()
+    def begin(self, *labels: int) -> None:
+        """The first label is the step."""
+        text = " ".join(map(str, (self.seed, *labels)))
+        digest = hashlib.blake2b(text.encode(), digest_size=22).digest()
         self._generator.manual_seed(int.from_bytes(digest[:8]))
-        self._lent_seed = int.from_bytes(digest[8:16])
-        self.shared = int.from_bytes(digest[16:]) / 2**48
+        self.shared = random.Random(int.from_bytes(digest[8:]))
+
+    def key(self) -> int:
+        """A seed for another generator."""
+        return self.shared.getrandbits(63)
 
     def normal(self, like: Tensor) -> Tensor:
         return torch.empty_like(like).normal_(generator=self._generator)
@@ -38,10 +44,10 @@ class Randomness:
     @contextmanager
     def lent(self) -> Iterator[None]:
         """Stand in for torch's global generators, which `torch.distributions` draws from."""
-        kind = self.device.type
+        kind, key = self.device.type, self.key()
         with torch.random.fork_rng([] if kind == "cpu" else [self.device], device_type=kind):
-            torch.default_generator.manual_seed(self._lent_seed)
+            torch.default_generator.manual_seed(key)
             if kind != "cpu":
-                state = torch.Generator(self.device).manual_seed(self._lent_seed).get_state()
+                state = torch.Generator(self.device).manual_seed(key).get_state()
                 torch.get_device_module(self.device).set_rng_state(state, self.device)
             yield

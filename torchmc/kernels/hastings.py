@@ -14,7 +14,7 @@ from torchmc.dynamics.point import Point
 from torchmc.dynamics.randomness import Randomness
 from torchmc.kernels.kernel import Info, Kernel, TunedKernel, Tuning
 from torchmc.targets.priors import map_tensors, support
-from torchmc.targets.target import Target
+from torchmc.targets.view import View
 
 
 @dataclass(frozen=True)
@@ -37,7 +37,7 @@ class MetropolisHastings(Kernel):
             )
 
     def step(
-        self, target: Target, state: Point, tuning: Tuning, randomness: Randomness
+        self, target: View, state: Point, tuning: Tuning, randomness: Randomness
     ) -> tuple[Point, Info]:
         here = state.position
         with randomness.lent():
@@ -47,8 +47,8 @@ class MetropolisHastings(Kernel):
         # A user's proposal need not be defined where the target is not.
         inside = proposal.log_density.isfinite() & there.isfinite().all(-1)
         backward = self._at(there.where(inside.unsqueeze(-1), here))
-        correction = _log_prob(backward, here) - _log_prob(forward, there)
-        return _test(state, proposal, correction.where(inside, -math.inf), randomness)
+        correction = log_prob(backward, here) - log_prob(forward, there)
+        return tested(state, proposal, correction.where(inside, -math.inf), randomness)
 
     def _at(self, position: Tensor) -> Distribution:
         proposal = self.proposal(position)
@@ -69,7 +69,7 @@ class RandomWalk(TunedKernel):
     """Random-walk Metropolis, with "gaussian" or "box" steps of standard deviation `step_size`.
 
     The step starts at 2.38/√dim. It is tuned to an acceptance of 0.234 in many dimensions, rising
-    to 0.44 in one.
+    to 0.44 in one. A discrete variable's step is rounded.
     """
 
     shape: Literal["gaussian", "box"] = "gaussian"
@@ -87,17 +87,18 @@ class RandomWalk(TunedKernel):
         return 2.38 / dim**0.5
 
     def step(
-        self, target: Target, state: Point, tuning: Tuning, randomness: Randomness
+        self, target: View, state: Point, tuning: Tuning, randomness: Randomness
     ) -> tuple[Point, Info]:
         if self.shape == "gaussian":
             noise = randomness.normal(state.position)
         else:
             noise = randomness.uniform(state.position).sub_(0.5).mul_(12**0.5)
         there = state.position.addcmul(tuning.step_size, tuning.metric.push(noise))
-        return _test(state, target.evaluate(there, gradient=False), 0.0, randomness)
+        proposal = target.evaluate(target.space.snapped(there), gradient=False)
+        return tested(state, proposal, 0.0, randomness)
 
 
-def _test(
+def tested(
     state: Point, proposal: Point, correction: Tensor | float, randomness: Randomness
 ) -> tuple[Point, Info]:
     log_ratio = proposal.log_density - state.log_density + correction
@@ -106,7 +107,10 @@ def _test(
     return proposal.where(accepted, state), Info(stats)
 
 
-def _log_prob(proposal: Distribution, value: Tensor) -> Tensor:
+def log_prob(proposal: Distribution, value: Tensor) -> Tensor:
     """−∞ outside the support, where an unvalidated `log_prob` can return anything."""
-    terms = proposal.log_prob(value).double().where(support(proposal).check(value), -math.inf)
+    inside = support(proposal).check(value)
+    if support(proposal).is_discrete and not proposal.event_shape:  # It may index by the value.
+        value = value.where(inside, getattr(support(proposal), "lower_bound", 0))
+    terms = proposal.log_prob(value).double().where(inside, -math.inf)
     return terms.reshape(len(value), -1).sum(-1)

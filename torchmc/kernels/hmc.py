@@ -12,12 +12,12 @@ from torchmc.dynamics.leapfrog import DIVERGENCE, Phase, energy, launch, leapfro
 from torchmc.dynamics.point import Evaluate, Point
 from torchmc.dynamics.randomness import Randomness
 from torchmc.kernels.kernel import Info, TunedKernel, Tuning
-from torchmc.targets.target import Target
+from torchmc.targets.view import View
 
 
 class _Trajectory(TunedKernel):
     def step(
-        self, target: Target, state: Point, tuning: Tuning, randomness: Randomness
+        self, target: View, state: Point, tuning: Tuning, randomness: Randomness
     ) -> tuple[Point, Info]:
         momentum = randomness.normal(state.position)
         steps = self._length(tuning, randomness)
@@ -37,7 +37,7 @@ class _Trajectory(TunedKernel):
         return 1
 
     def _travel(
-        self, target: Target, state: Point, momentum: Tensor, tuning: Tuning, steps: int
+        self, target: View, state: Point, momentum: Tensor, tuning: Tuning, steps: int
     ) -> Phase:
         phase = launch(state, momentum, tuning.metric)
         for _ in range(steps):
@@ -76,7 +76,7 @@ class HMC(_Trajectory):
         return 0.8
 
     def _length(self, tuning: Tuning, randomness: Randomness) -> int:
-        return 1 + int(randomness.shared * min(2 * tuning.steps - 1, tuning.most_steps))
+        return 1 + int(randomness.shared.random() * min(2 * tuning.steps - 1, tuning.most_steps))
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -95,7 +95,7 @@ class SplitHMC(HMC):
             self._settle(batch_size=arguments.whole("batch_size", self.batch_size, at_least=1))
 
     def _travel(
-        self, target: Target, state: Point, momentum: Tensor, tuning: Tuning, steps: int
+        self, target: View, state: Point, momentum: Tensor, tuning: Tuning, steps: int
     ) -> Phase:
         sweep = _sweep(target, target.problem.split(self.batch_size))
         step = tuning.step_size / len(sweep)
@@ -106,7 +106,7 @@ class SplitHMC(HMC):
         return phase._replace(point=target.evaluate(phase.point.position))
 
 
-def _sweep(target: Target, batches: Sequence[tuple[Tensor, ...]]) -> list[Evaluate]:
+def _sweep(target: View, batches: Sequence[tuple[Tensor, ...]]) -> list[Evaluate]:
     """The parts of the target in the order 2, …, M, …, 1, weighted to average the whole."""
     count = len(batches)
 

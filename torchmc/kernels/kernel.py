@@ -3,7 +3,7 @@
 import math
 from abc import ABC, abstractmethod
 from dataclasses import dataclass
-from typing import Any, ClassVar, Literal, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 from torch import Tensor
 
@@ -11,7 +11,9 @@ from torchmc import arguments
 from torchmc.dynamics.leapfrog import Phase
 from torchmc.dynamics.metrics import Metric
 from torchmc.dynamics.randomness import Randomness
-from torchmc.targets.target import Target
+from torchmc.targets.problem import Problem
+from torchmc.targets.space import Space
+from torchmc.targets.view import View
 
 MetricName = Literal["auto", "identity", "diagonal", "low_rank", "dense"]
 
@@ -29,31 +31,73 @@ class Tuning(NamedTuple):
 
 
 class Info(NamedTuple):
-    """What happened in a transition. `stats` has [chains] tensors; `end` is HMC's proposal."""
+    """What happened in a transition. `stats` has [chains] tensors; `end` is HMC's proposal.
+
+    `parts` are the transitions of a composite kernel's members.
+    """
 
     stats: dict[str, Tensor]
     end: Phase | None = None
+    parts: tuple[Any, ...] = ()
+
+
+class Transition(NamedTuple):
+    before: Any
+    after: Any
+    info: Info
 
 
 class Kernel(ABC):
-    """Immutable configuration. A state has a `position`, [chains, dim]."""
+    """Immutable configuration. A state is a named tuple with a `position`, [chains, dim]."""
 
-    exact: ClassVar[bool] = True
-    uses_gradient: ClassVar[bool] = True
+    exact = True
+    uses_gradient = True
 
-    def init(self, target: Target, position: Tensor, *, seed: int = 0, warmup: int = 0) -> Any:
+    def on(self, *names: str, repeat: int = 1) -> "Kernel":
+        """This kernel, `repeat` times over, on the variables that these names or globs match."""
+        from torchmc.kernels.composition import Block
+
+        return Block(self, names, repeat)
+
+    def moves(self, problem: Problem, space: Space) -> list[str]:
+        """The variables of `space` that it updates. It raises if it cannot run there."""
+        if self.uses_gradient:
+            refuse_discrete(self, space)
+        return space.names
+
+    def check_moves_all(self, problem: Problem, space: Space) -> None:
+        moved = self.moves(problem, space)
+        if still := [name for name in space.names if name not in moved]:
+            raise ValueError(
+                f"{still} would never move: add a kernel for them, as in "
+                f"kernels.Cycle(…, kernels.Slice().on({still[0]!r}))"
+            )
+
+    def init(self, target: View, position: Tensor, *, seed: int = 0, warmup: int = 0) -> Any:
         """The state at `position`, for a run with this seed and this many steps of warm-up."""
         return target.evaluate(position, self.uses_gradient)
 
-    def refresh(self, target: Target, state: Any) -> Any:
-        """The state after the target has changed."""
+    def refresh(self, target: View, state: Any) -> Any:
+        """The state after the target has changed, or another kernel has set the position."""
         return self.init(target, state.position)
 
     @abstractmethod
     def step(
-        self, target: Target, state: Any, tuning: Tuning, randomness: Randomness
+        self, target: View, state: Any, tuning: Tuning, randomness: Randomness
     ) -> tuple[Any, Info]:
         """One transition of every chain."""
+
+    def _settle(self, **values: Any) -> None:
+        for name, value in values.items():
+            object.__setattr__(self, name, value)
+
+
+def refuse_discrete(kernel: Kernel, space: Space) -> None:
+    if space.ranges:
+        raise ValueError(
+            f"{type(kernel).__name__} cannot move the discrete {list(space.ranges)}. Leave method "
+            "out, or put it on the other variables, as in Cycle(NUTS().on(…), Gibbs())."
+        )
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -91,13 +135,9 @@ class TunedKernel(Kernel):
         return self.metric != "identity" and (self.metric != "auto" or self.step_size is None)
 
     @abstractmethod
-    def best_acceptance(self, dim: int) -> float:
-        """The default of `target_acceptance`."""
+    def best_acceptance(self, dim: int) -> float | None:
+        """The default of `target_acceptance`. None leaves the step size as it starts."""
 
     def first_step_size(self, dim: int) -> float:
         """A step that suits a standard normal."""
         return dim**-0.25
-
-    def _settle(self, **values: Any) -> None:
-        for name, value in values.items():
-            object.__setattr__(self, name, value)

@@ -13,7 +13,7 @@ from torchmc.dynamics.randomness import Randomness
 from torchmc.kernels.kernel import Info, Kernel, Tuning
 from torchmc.optim import sghmc, sgld
 from torchmc.optim.minibatch import MinibatchSampler
-from torchmc.targets.target import Target
+from torchmc.targets.view import View
 
 
 class _State(NamedTuple):
@@ -50,9 +50,11 @@ class _Minibatch(Kernel):
         if self.recenter is not None:
             arguments.whole("recenter", self.recenter, at_least=1)
 
-    def init(self, target: Target, position: Tensor, *, seed: int = 0, warmup: int = 0) -> _State:
-        space, size = target.problem.space, target.problem.table().size
-        parts = [part.clone().requires_grad_() for part in position.split(space.sizes, dim=1)]
+    def init(self, target: View, position: Tensor, *, seed: int = 0, warmup: int = 0) -> _State:
+        space, size = target.space, target.problem.table().size
+        parts = [
+            part.clone().requires_grad_() for part in position.contiguous().split(space.sizes, 1)
+        ]
         sampler = self._optimizer(
             list(zip(space.names, parts, strict=True)),
             self.lr,
@@ -68,19 +70,22 @@ class _Minibatch(Kernel):
             center = target.evaluate(position)
         return _State(position, sampler, center, warmup)
 
-    def refresh(self, target: Target, state: _State) -> _State:
-        """Only the center's gradient is held from one step to the next."""
+    def refresh(self, target: View, state: _State) -> _State:
+        """The momentum carries on."""
+        with torch.no_grad():
+            pieces = state.position.split(target.space.sizes, dim=1)
+            torch._foreach_copy_(state.sampler.param_groups[0]["params"], pieces)
         return state._replace(center=state.center and target.evaluate(state.center.position))
 
     def step(
-        self, target: Target, state: _State, tuning: Tuning, randomness: Randomness
+        self, target: View, state: _State, tuning: Tuning, randomness: Randomness
     ) -> tuple[_State, Info]:
         position, sampler, center, warmup = state
         if self.recenter and sampler.steps and sampler.steps % self.recenter == 0:
             center = target.evaluate(position)
         parts = sampler.param_groups[0]["params"]
         gradient = self._loss_gradient(target, position, center, randomness)
-        for part, piece in zip(parts, gradient.split(target.problem.space.sizes, 1), strict=True):
+        for part, piece in zip(parts, gradient.split(target.space.sizes, 1), strict=True):
             part.grad = piece
         sampler.step()
         if sampler.steps == warmup + 1:
@@ -89,7 +94,7 @@ class _Minibatch(Kernel):
             return _State(torch.cat(parts, dim=1), sampler, center, warmup), Info({})
 
     def _loss_gradient(
-        self, target: Target, position: Tensor, center: Point | None, randomness: Randomness
+        self, target: View, position: Tensor, center: Point | None, randomness: Randomness
     ) -> Tensor:
         """An unbiased estimate of ∇U/N."""
         data, rows = target.problem.table(), int(self.batch_size)

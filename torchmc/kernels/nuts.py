@@ -13,7 +13,7 @@ from torchmc.dynamics.leapfrog import DIVERGENCE, Phase, energy, launch, leapfro
 from torchmc.dynamics.point import Point
 from torchmc.dynamics.randomness import Randomness
 from torchmc.kernels.kernel import Info, TunedKernel, Tuning
-from torchmc.targets.target import Target
+from torchmc.targets.view import View
 
 _BLOCK_ELEMENTS = 1 << 18
 """Leaves are judged a block at a time, of at most about this size."""
@@ -37,7 +37,7 @@ class NUTS(TunedKernel):
         return 0.9
 
     def step(
-        self, target: Target, state: Point, tuning: Tuning, randomness: Randomness
+        self, target: View, state: Point, tuning: Tuning, randomness: Randomness
     ) -> tuple[Point, Info]:
         trajectory = _Trajectory(target, state, tuning, randomness)
         for depth in range(self.max_depth):
@@ -62,9 +62,7 @@ class _Trajectory:
     A chain that has stopped is carried along with a step of zero, and its results are ignored.
     """
 
-    def __init__(
-        self, target: Target, state: Point, tuning: Tuning, randomness: Randomness
-    ) -> None:
+    def __init__(self, target: View, state: Point, tuning: Tuning, randomness: Randomness) -> None:
         self._target, self._metric, self._randomness = target, tuning.metric, randomness
         self._front = launch(state, randomness.normal(state.position), tuning.metric)
         self._step = tuning.step_size

@@ -10,8 +10,13 @@ from torch.distributions import Distribution, Normal
 from torchmc.backends import backend_for
 from torchmc.backends.bundle import Bundle, Coefficients, Operands, dense_strides
 from torchmc.optim.groups import Group
+from torchmc.optim.precisions import Precisions
 from torchmc.targets import priors
+from torchmc.targets.hierarchy import HierarchicalNormal
 from torchmc.tensors import working_dtype
+
+_GIBBS_INTERVAL = 10
+"""Steps between two draws of a hierarchical prior's precisions."""
 
 
 class Block:
@@ -40,7 +45,12 @@ class Block:
         self._precision: list[Tensor] | None = None
         self._decay, self._mean = group["weight_decay"], 0.0
         self._prior: Distribution | None = None
-        if type(group["prior"]) is Normal:
+        self._gibbs: Precisions | None = None
+        if isinstance(group["prior"], HierarchicalNormal):
+            self._gibbs = Precisions(group, self.positions, states, streams[0])
+            self._decay = 1 / group["num_data"]
+            self._precision = list(map(self._laid_out, self._gibbs.values, self.weights))
+        elif type(group["prior"]) is Normal:
             self._fold(group["prior"])
         elif isinstance(group["prior"], Distribution):
             self._prior = priors.map_tensors(group["prior"], lambda _, t: t.to(self.device))
@@ -105,6 +115,10 @@ class Block:
 
     def update(self, rule: Coefficients, step: int) -> None:
         self.bundle.update(Coefficients(*rule[:-2], self._decay, self._mean), step)
+        if self._gibbs and self._precision and step % _GIBBS_INTERVAL == 0:
+            self._gibbs.redraw(step)
+            for spread, precision in zip(self._precision, self._gibbs.values, strict=True):
+                spread.copy_(precision)
 
     def _fold(self, prior: Normal) -> None:
         loc, scale = priors.compact(prior.loc), priors.compact(prior.scale)

@@ -55,7 +55,7 @@ def decode_state(saved: dict[str, Any], groups: Sequence[Group]) -> dict[Tensor,
     for saved_group, group in zip(saved["param_groups"], groups, strict=False):
         for index, param in zip(saved_group["params"], group["params"], strict=False):
             for name, tensor in saved["state"].get(index, {}).items():
-                if name != "friction" and tensor.shape != param.shape:
+                if name not in ("friction", "precision") and tensor.shape != param.shape:
                     raise ValueError(
                         f"the saved {name} of parameter {index} has shape {tuple(tensor.shape)}, "
                         f"but the parameter has {tuple(param.shape)}: this is another model's state"

@@ -85,5 +85,5 @@ class _Recorder:
             self._store.retain(slice(1, None, 2))
             self._tally.halve()
         if self._due % self._stride == 0:
-            self._store.append(self._snapshots.take(sampler.draw()), weight)
+            self._store.append(self._snapshots.take(sampler.draw(), sampler.precisions), weight)
             self._tally.keep()

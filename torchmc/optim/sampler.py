@@ -36,8 +36,8 @@ class Sampler(Optimizer):
         lr: as for `torch.optim.SGD`.
         num_data: the number of terms that the loss, a mean negative log-likelihood, would average
             over the whole data set.
-        prior: a distribution, applied elementwise; or "in_loss" if the loss includes
-            −log prior / num_data.
+        prior: a distribution, applied elementwise; a `HierarchicalNormal`, whose precisions are
+            sampled too; or "in_loss" if the loss includes −log prior / num_data.
         weight_decay: in place of `prior`, a Gaussian one of precision num_data · weight_decay.
         anchored: apply the prior to the distance from the weights as they are now.
         temperature: 1 for the Bayes posterior, 0 to optimise.
@@ -98,6 +98,11 @@ class Sampler(Optimizer):
     def warmup(self) -> int:
         """The number of first steps in which the sampler tunes itself, and is not recorded."""
         return self.param_groups[0]["warmup"]
+
+    @property
+    def precisions(self) -> dict[Tensor, Tensor]:
+        """Each parameter's current precision under a `HierarchicalNormal`, from the first step."""
+        return {p: state["precision"] for p, state in self.state.items() if "precision" in state}
 
     def add_param_group(self, param_group: Group) -> None:
         shared = [key for key in groups.RUN_KEYS if key in self.defaults]

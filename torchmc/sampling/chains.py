@@ -5,11 +5,13 @@ from typing import Any
 
 from torch import Tensor
 
-from torchmc.adaptation.warmup import Warmup
+from torchmc.adaptation.composite import warmup_for
+from torchmc.dynamics.point import Point
 from torchmc.dynamics.randomness import Randomness
 from torchmc.errors import SamplingWarning
 from torchmc.kernels.kernel import Kernel
 from torchmc.targets.audit import audit
+from torchmc.targets.field import MarkovField
 from torchmc.targets.target import Target
 
 _LONGEST_AUDIT_GAP = 256
@@ -30,13 +32,14 @@ class Chains:
     ) -> None:
         self.kernel, self.target, self.warmup_steps = kernel, target, warmup_steps
         self.state: Any = kernel.init(target, position, seed=seed, warmup=warmup_steps)
-        self.warmup = Warmup(kernel, target.problem.space, position, warmup_steps, first_step)
+        self.warmup = warmup_for(kernel, target.space, position, warmup_steps, first_step)
         self.steps = 0
+        self.tracks_density = kernel.exact and not isinstance(target.problem, MarkovField)
         self._randomness = Randomness(seed, position.device)
 
     def advance(self) -> dict[str, Tensor]:
         """One transition, and its statistics. If it raises, the state is as before."""
-        if self.kernel.exact and self._audit_is_due():
+        if self.tracks_density and self._audit_is_due():
             self._audit()
         self._randomness.begin(self.steps + 1)
         before = self.state
@@ -49,12 +52,18 @@ class Chains:
         if self.steps < self.warmup_steps:
             self.warmup.observe(before, after, info)
         self.state, self.steps = after, self.steps + 1
-        return info.stats | {"log_density": after.log_density} if self.kernel.exact else {}
+        return info.stats | ({"log_density": after.log_density} if isinstance(after, Point) else {})
+
+    def point(self) -> Point:
+        """The state with its log density, which a Gibbs sweep has no need of."""
+        if isinstance(self.state, Point):
+            return self.state
+        return self.target.evaluate(self.state.position, gradient=False)
 
     def _audit(self) -> None:
         settled = self.steps >= max(self.warmup_steps // 2, _SETTLING_STEPS)
         self._randomness.begin(-1 - self.steps)
-        if audit(self.target, self.state, self.kernel.uses_gradient, settled, self._randomness):
+        if audit(self.target, self.point(), self.kernel.uses_gradient, settled, self._randomness):
             return
         self.state = self.kernel.refresh(self.target, self.state)
         if self.steps > self.warmup_steps:

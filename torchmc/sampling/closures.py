@@ -1,6 +1,6 @@
 """An optimizer's parameter groups and closure, as a problem to sample."""
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -9,7 +9,9 @@ from torch.distributions import Distribution, Normal
 
 from torchmc.errors import SamplingError
 from torchmc.optim.groups import Group, refuse_unused_in_loss
+from torchmc.optim.precisions import Precisions
 from torchmc.targets.data import Batch
+from torchmc.targets.hierarchy import SUFFIX, HierarchicalNormal
 from torchmc.targets.precision import check_resolution
 from torchmc.targets.priors import JointPrior
 from torchmc.targets.problem import Problem
@@ -33,7 +35,10 @@ class ClosureProblem(Problem):
     )
 
     def __init__(
-        self, groups: Sequence[Group], anchors: dict[Tensor, Tensor], sizes: Sequence[int]
+        self,
+        groups: Sequence[Group],
+        state: Mapping[Tensor, dict[str, Tensor]],
+        sizes: Sequence[int],
     ) -> None:
         self.closures: Sequence[Closure] = ()
         self.buffers: list[tuple[Tensor, Tensor]] = []
@@ -48,7 +53,17 @@ class ClosureProblem(Problem):
                     name = f"parameter {index} of group {number}"
                     self.params[name], self.group_of[name] = param, group
                     distributions |= {name: prior} if prior else {}
-        centers = {name: anchors[param] for name, param in self.params.items() if param in anchors}
+        centers = {
+            name: state[param]["anchor"]
+            for name, param in self.params.items()
+            if "anchor" in state.get(param, ())
+        }
+        self.precisions = {
+            name + SUFFIX: Precisions(self.group_of[name], [param.detach()], [state[param]], label)
+            for label, (name, param) in enumerate(self.params.items())
+            if isinstance(distributions.get(name), HierarchicalNormal)
+        }
+        self.fixed_prior = not self.precisions
         self._prior = JointPrior(distributions, self.params, centers)
         transforms = {name: transform_for(name, s) for name, s in self._prior.supports.items()}
         self.space = Space(self.params, transforms)
@@ -60,7 +75,8 @@ class ClosureProblem(Problem):
         return position, torch.zeros_like(position)
 
     def log_prior(self, values: Values) -> Tensor | float:
-        return self._prior.log_prob(values) / self._temperature
+        held = {name: gibbs.values[0] for name, gibbs in self.precisions.items()}
+        return self._prior.log_prob(values | held) / self._temperature
 
     def log_likelihood(self, values: Values, batch: Batch) -> Tensor:
         return self.differentiate(values, batch, gradient=False)[0]

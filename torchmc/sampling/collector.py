@@ -1,5 +1,7 @@
 """Keeps the states of running chains, and turns them into `Draws`."""
 
+from collections.abc import Iterable
+
 import torch
 from torch import Tensor
 
@@ -9,7 +11,9 @@ from torchmc.draws.stores import Stacked
 from torchmc.draws.tally import Tally
 from torchmc.kernels.kernel import TunedKernel
 from torchmc.sampling.chains import Chains
+from torchmc.targets.field import MarkovField
 from torchmc.targets.lending import named_tensors
+from torchmc.targets.patterns import matching
 from torchmc.targets.posterior import Posterior
 from torchmc.targets.problem import Problem
 
@@ -17,34 +21,64 @@ from torchmc.targets.problem import Problem
 class Collector:
     """The draws go to the CPU, into memory that is reserved at the start."""
 
-    def __init__(self, problem: Problem, chains: int, draws: int, thin: int) -> None:
+    def __init__(
+        self, problem: Problem, chains: int, draws: int, thin: int, store: Iterable[str] | None
+    ) -> None:
         space = problem.space
-        needed = chains * draws * space.dim * space.dtype.itemsize * (1 + bool(space.transforms))
-        check_room(needed, ValueError, "Keep fewer, with smaller draws= and a larger thin=.")
-        self._positions = torch.empty(chains, draws, space.dim, dtype=space.dtype, device="cpu")
+        observed = problem.observed if isinstance(problem, MarkovField) else ()
+        kept = [*space.names, *observed]
+        if store is not None and isinstance(problem, Posterior):
+            raise ValueError("a Posterior's draws must be whole to predict: use thin=, not store=")
+        if store is not None and not (kept := matching(store, kept)):
+            raise ValueError("store must name something to keep")
+        names = [name for name in space.names if name in kept]
+        self._space = space.only(names) if names else None
+        self._columns = space.columns(names) if names else slice(0)
+        dim = self._space.dim if self._space else 0
+        copies = (
+            1 + bool(space.transforms) + 2 * any(n in space.ranges and not observed for n in names)
+        )
+        remedy = "Keep fewer, with smaller draws= and a larger thin=, or keep less with store=."
+        check_room(chains * draws * dim * space.dtype.itemsize * copies, ValueError, remedy)
+        self._positions = torch.empty(chains, draws, dim, dtype=space.dtype, device="cpu")
+        self._traces = {
+            name: self._positions.new_empty(chains, draws) for name in observed if name in kept
+        }
         self._problem, self._thin = problem, thin
         self.tally = Tally()
         self.count = 0
 
     def observe(self, chains: Chains, stats: dict[str, Tensor]) -> None:
         """A transition after the warm-up."""
+        position = chains.state.position
+        due = (chains.steps - chains.warmup_steps) % self._thin == 0
         if isinstance(chains.kernel, TunedKernel):
             stats = stats | {"step_size": chains.warmup.tuning.step_size[:, 0]}
+        if chains.tracks_density and "log_density" not in stats:
+            # Only that of a draw is kept.
+            height = chains.point().log_density if due else position[:, 0].double()
+            stats = stats | {"log_density": height}
         self.tally.observe(stats)
-        if (chains.steps - chains.warmup_steps) % self._thin == 0:
-            self._positions[:, self.count] = chains.state.position
-            self.tally.keep()
-            self.count += 1
+        if not due:
+            return
+        self._positions[:, self.count] = position[:, self._columns]
+        if self._traces and isinstance(self._problem, MarkovField):
+            observables = self._problem.observables(position)
+            for name, trace in self._traces.items():
+                trace[:, self.count] = observables[name]
+        self.tally.keep()
+        self.count += 1
 
     def draws(self, chains: Chains) -> Draws:
-        values = self._problem.space.constrain_all(self._positions[:, : self.count])
-        error = chains.target.autograd.last_error
-        if not isinstance(self._problem, Posterior):
-            return Draws(Stacked(values, {}), tally=self.tally, last_error=error)
-        model = self._problem.model
+        problem, error = self._problem, chains.target.autograd.last_error
+        values = self._space.constrain_all(self._positions[:, : self.count]) if self._space else {}
+        values |= {name: trace[:, : self.count] for name, trace in self._traces.items()}
+        if not isinstance(problem, Posterior):
+            discrete = [*problem.space.ranges, *self._traces] if problem.space.ranges else []
+            return Draws(Stacked(values, {}), tally=self.tally, last_error=error, discrete=discrete)
         constants = {
             name: tensor.detach().to("cpu", copy=True)
-            for name, tensor in named_tensors(model).items()
+            for name, tensor in named_tensors(problem.model).items()
             if name not in values
         }
-        return Draws(Stacked(values, constants), model, self._problem, self.tally, error)
+        return Draws(Stacked(values, constants), problem.model, problem, self.tally, error)

@@ -96,6 +96,9 @@ class ExactSampler(Sampler):
         buffers = self._module.buffers() if self._module is not None else ()
         problem.buffers = [(buffer, buffer.clone()) for buffer in buffers]
         values: Values = {name: param.detach().clone() for name, param in problem.params.items()}
+        for precisions in problem.precisions.values():
+            precisions.redraw(self.steps + 1)
+            self.refresh()
         try:
             with torch.no_grad():
                 chains = self._ready(values)
@@ -159,8 +162,7 @@ class ExactSampler(Sampler):
         for group in self.param_groups:
             self._check_group(group)
             settle_prior(group, bounded=True)
-        anchors = {param: state["anchor"] for param, state in self.state.items() if state}
-        self._problem = ClosureProblem(self.param_groups, anchors, self._batch_sizes())
+        self._problem = ClosureProblem(self.param_groups, self.state, self._batch_sizes())
         self._chains, self._fingerprint = None, self._current_fingerprint()
 
     def _ready(self, values: Values) -> Chains:

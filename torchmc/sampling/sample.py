@@ -1,53 +1,54 @@
 """Many chains, from the start to the verdict."""
 
 import warnings
+from collections.abc import Iterable
 
 import torch
+from torch import Tensor
 from tqdm.auto import tqdm
 
-from torchmc import arguments, kernels
+from torchmc import arguments
 from torchmc.draws.draws import Draws
 from torchmc.draws.tally import Tally
 from torchmc.errors import SamplingWarning
 from torchmc.kernels import Kernel
+from torchmc.models.rbm import RBM
 from torchmc.sampling.chains import Chains
 from torchmc.sampling.collector import Collector
+from torchmc.sampling.methods import kernel_for
 from torchmc.sampling.starts import check_start, dispersed
-from torchmc.targets.autograd import Term
+from torchmc.targets.field import MarkovField
 from torchmc.targets.problem import Problem
 from torchmc.targets.target import Target
 
-_METHODS = {
-    "nuts": kernels.NUTS,
-    "hmc": kernels.HMC,
-    "mala": kernels.MALA,
-    "random_walk": kernels.RandomWalk,
-}
 _PLANNING_INTERVAL = 25
 _FORESIGHT = 8
 """Early transitions can cost far more than later ones, so they vouch for few of those."""
 
 
 def sample(
-    target: Problem,
+    target: Problem | RBM,
     method: str | Kernel | None = None,
     *,
     chains: int = 4,
     draws: int = 1000,
     warmup: int = 1000,
     thin: int = 1,
+    store: Iterable[str] | None = None,
     seed: int | None = None,
     spread: float = 1.0,
     compile: bool | None = None,
     progress: bool = True,
 ) -> Draws:
-    """Sample a `Density` or a `Posterior`, with all the chains at once. Ctrl-C keeps the draws.
+    """Sample a `Density`, `Posterior`, `RBM` or `Ising`, in many chains. Ctrl-C keeps the draws.
 
     Args:
-        method: "nuts", "hmc", "mala", "random_walk", or a kernel from `torchmc.kernels`. By
-            default NUTS, or a random walk if the target has no gradient.
+        method: "nuts", "hmc", "mala", "random_walk", "slice", "elliptical_slice", "gibbs",
+            "swendsen_wang", or a kernel from `torchmc.kernels`. By default NUTS, or a random walk
+            if the target has no gradient, with Gibbs for discrete variables and prior precisions.
         draws: the number kept from each chain, one for every `thin` transitions.
         warmup: transitions before those, in which the method tunes itself.
+        store: the names to keep draws of, or glob patterns. By default, all.
         seed: fixes the result. None draws one from torch's global generator.
         spread: scales how far the chains start from `init` or from the model's weights.
         compile: whether to compile the gradient. By default, if the job is large enough.
@@ -55,12 +56,11 @@ def sample(
     Warns:
         SamplingWarning: if `summary()` finds fault with the run.
     """
-    if not isinstance(target, Problem):
+    problem = target.as_target() if isinstance(target, RBM) else target
+    if not isinstance(problem, Problem):
         raise TypeError(
-            f"sample takes a torchmc.Density or a torchmc.Posterior, got {type(target).__name__}"
+            f"sample takes a torchmc.Density, Posterior, RBM or Ising, got {type(target).__name__}"
         )
-    if method is not None and not isinstance(method, Kernel):
-        method = _METHODS[arguments.choice("method", method, _METHODS)]()
     if compile not in (None, True, False):
         raise TypeError(f"compile must be True, False or None, got {compile!r}")
     chains = arguments.whole("chains", chains, at_least=1)
@@ -70,11 +70,10 @@ def sample(
     spread = arguments.real("spread", spread, at_least=0)
     seed = arguments.seed(seed)
 
-    collector = Collector(target, chains, draws, thin)
-    evaluator = Target(target, chains, compile)
-    kernel = method or _default_method(evaluator)
-    check_start(evaluator, target.start()[0], kernel.uses_gradient)
-    position = dispersed(evaluator, chains, spread, seed, kernel.uses_gradient)
+    collector = Collector(problem, chains, draws, thin, store)
+    evaluator = Target(problem, chains, compile)
+    kernel = kernel_for(method, evaluator)
+    position = _starts(evaluator, chains, spread, seed, kernel.uses_gradient)
     running = Chains(kernel, evaluator, position, seed, warmup)
     try:
         with torch.inference_mode(kernel.exact):
@@ -101,11 +100,14 @@ def sample(
     return result
 
 
-def _default_method(target: Target) -> Kernel:
-    start = target.problem.start()[0]
-    check_start(target, start, gradient=False)
-    target.autograd(Term(0.0, 1.0, True), start[None], target.first_batch(), quietly=True)
-    return kernels.NUTS() if target.autograd.found_gradient else kernels.RandomWalk()
+def _starts(target: Target, chains: int, spread: float, seed: int, gradient: bool) -> Tensor:
+    problem = target.problem
+    if isinstance(problem, MarkovField):
+        if spread != 1:
+            raise ValueError("an RBM or a lattice has starts of its own, so it takes no spread")
+        return problem.starts(chains, seed)
+    check_start(target, problem.start()[0], gradient)
+    return dispersed(target, chains, spread, seed, gradient)
 
 
 def _run(chains: Chains, collector: Collector, total: int, progress: bool) -> None:
@@ -125,5 +127,4 @@ def _run(chains: Chains, collector: Collector, total: int, progress: bool) -> No
             # Reading the figures waits for the device, so it is done only when they are shown.
             if (bar.update() or (progress and chains.steps == total)) and stats:
                 tally = collector.tally if chains.steps > chains.warmup_steps else warming
-                acceptance, divergences = tally.totals()
-                bar.set_postfix_str(f"acceptance {acceptance:.2f}, {divergences} divergences")
+                bar.set_postfix_str(tally.headline())

@@ -44,7 +44,7 @@ def dispersed(target: Target, chains: int, spread: float, seed: int, gradient: b
         offsets = 2 * randomness.uniform(position) - 1
         offsets[1::2] = -offsets[0:-1:2]
         scale = spread * 0.4**attempt * (attempt < _ATTEMPTS)
-        position = (center + scale * reach * offsets).where(waiting, position)
+        position = target.space.nearest(center + scale * reach * offsets).where(waiting, position)
         point = target.evaluate(position, gradient)
         waiting = ~(
             point.log_density.isfinite()

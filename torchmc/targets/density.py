@@ -9,7 +9,7 @@ from torch import Tensor
 from torchmc.targets.data import Batch
 from torchmc.targets.precision import check_resolution
 from torchmc.targets.problem import Problem
-from torchmc.targets.space import Space, Values, transform_for
+from torchmc.targets.space import Space, Values, range_for, transform_for
 from torchmc.tensors import as_tensor, widened
 
 
@@ -21,7 +21,8 @@ class Density(Problem):
         init: a point of finite density. It is a dict of tensors, or one tensor, which is then named
             "x". Its dtype and device are the sampler's.
         constraints: by name, a `torch.distributions` constraint, or a `Transform` from real numbers
-            to the allowed values. The Jacobian is added for you.
+            to the allowed values. The Jacobian is added for you. A constraint to whole numbers
+            makes a discrete variable, which keeps its dtype.
     """
 
     remedy_for_noise = "log_prob must depend on its argument alone, with no random numbers."
@@ -39,16 +40,25 @@ class Density(Problem):
             raise TypeError(f"constraints must be a dict by the names in init, {list(values)}")
         if unknown := [name for name in constraints if name not in values]:
             raise ValueError(f"there are constraints on {unknown}, but init has {list(values)}")
-        self.space = Space(values, {n: transform_for(n, c) for n, c in constraints.items()})
+        ranges = {n: ends for n, c in constraints.items() if (ends := range_for(n, c))}
+        for name in ranges:
+            if not (own := as_tensor(given[name])).is_floating_point():
+                values[name] = own.to(values[name].device)
+        transforms = {n: transform_for(n, c) for n, c in constraints.items() if n not in ranges}
+        self.space = Space(values, transforms, ranges)
         self._start = self.space.unconstrain(values)
         for name, part in zip(values, self._start.split(self.space.sizes), strict=True):
             if not part.isfinite().all():
                 raise ValueError(
                     f"init[{name!r}] must be finite and strictly within its constraint"
+                    + (", in whole numbers below 2**24 unless float64" if name in ranges else "")
                 )
 
     def start(self) -> tuple[Tensor, Tensor]:
-        return self._start, torch.full_like(self._start, 2.0)
+        reach = torch.full_like(self._start, 2.0)
+        for name, (low, high) in self.space.ranges.items():
+            reach[self.space.span(name)] = (high - low).flatten().nan_to_num(posinf=2.0)
+        return self._start, reach
 
     def log_likelihood(self, values: Values, batch: Batch) -> Tensor:
         return self._raw(values).double()

@@ -1,4 +1,4 @@
-"""Picks a model's parameters, and their priors, by glob patterns."""
+"""Picks variables, a model's parameters and their priors by glob patterns."""
 
 from collections.abc import Iterable, Mapping
 from fnmatch import fnmatchcase
@@ -13,9 +13,7 @@ def chosen_parameters(model: nn.Module, patterns: str | Iterable[str] | None) ->
     if patterns is None:
         chosen = {name: param for name, param in named.items() if param.requires_grad}
     else:
-        patterns = [patterns] if isinstance(patterns, str) else patterns
-        names = {name for pattern in patterns for name in _matches(pattern, list(named))}
-        chosen = {name: param for name, param in named.items() if name in names}
+        chosen = {name: named[name] for name in matching(patterns, list(named))}
     if not chosen:
         raise ValueError("there is nothing to sample: no parameter has requires_grad=True")
     if odd := [name for name, param in chosen.items() if not param.is_floating_point()]:
@@ -39,9 +37,16 @@ def assigned_priors(prior: Any, names: list[str]) -> dict[str, Distribution]:
     return {name: prior[pattern] for name, (pattern,) in covering.items()}
 
 
+def matching(patterns: str | Iterable[str], names: list[str]) -> list[str]:
+    """In the order of `names`. Each pattern must match one."""
+    patterns = [patterns] if isinstance(patterns, str) else patterns
+    found = {name for pattern in patterns for name in _matches(pattern, names)}
+    return [name for name in names if name in found]
+
+
 def _matches(pattern: str, names: list[str]) -> list[str]:
     if not isinstance(pattern, str):
         raise TypeError(f"a pattern must be a string, such as '0.*', got {type(pattern).__name__}")
     if found := [name for name in names if fnmatchcase(name, pattern)]:
         return found
-    raise ValueError(f"the pattern {pattern!r} matches no parameter; the names are {names}")
+    raise ValueError(f"the pattern {pattern!r} matches nothing; the names are {names}")

@@ -2,20 +2,21 @@
 
 from collections.abc import Iterable, Mapping, Sequence
 from contextlib import suppress
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.distributions import Distribution
+from torch.distributions import Distribution, Gamma, Normal
 
 from torchmc import arguments
 from torchmc.likelihoods import Gaussian, as_likelihood
 from torchmc.targets import priors
 from torchmc.targets.data import Batch, Data, read
+from torchmc.targets.hierarchy import SUFFIX, HierarchicalNormal
 from torchmc.targets.lending import borrowed, evaluating, named_tensors
 from torchmc.targets.patterns import assigned_priors, chosen_parameters
-from torchmc.targets.problem import Problem
+from torchmc.targets.problem import Conditionals, Problem
 from torchmc.targets.space import Space, Values, transform_for
 from torchmc.tensors import as_tensor, spaced, widened, working_dtype
 
@@ -37,6 +38,7 @@ class Posterior(Problem):
             example's log-likelihood.
         prior: a distribution, or a mapping from glob patterns to distributions that covers each
             sampled parameter exactly once. A bounded one is sampled through its transform.
+            Under a `HierarchicalNormal`, each tensor's precision is sampled too.
         parameters: glob patterns of those to sample. By default, all that require a gradient.
         batch_size: the most rows to run at once. By default, what the activations leave room for.
     """
@@ -66,19 +68,26 @@ class Posterior(Problem):
         distributions = assigned_priors(prior, list(like))
         first = next(iter(like.values()))
         self._dtype, self._device = working_dtype(first.dtype), first.device
+        extras: dict[str, Distribution] = {}
+        self._hierarchical = [n for n in like if isinstance(distributions[n], HierarchicalNormal)]
+        for name in self._hierarchical:
+            extras[name + SUFFIX] = distributions[name].precision  # type: ignore[attr-defined]
         if isinstance(likelihood, Gaussian) and isinstance(likelihood.std, Distribution):
-            if NOISE in like:
-                raise ValueError(f"the model has a parameter {NOISE!r}, as the likelihood has")
-            like[NOISE] = first.new_ones(likelihood.std.batch_shape)
-            distributions[NOISE] = likelihood.std
+            extras[NOISE] = likelihood.std
+        self.samples_noise = NOISE in extras
+        if taken := extras.keys() & named_tensors(model).keys():
+            raise ValueError(f"the model has a parameter {taken.pop()!r}, a name that is needed")
+        self._extras = {name: first.new_ones(d.batch_shape) for name, d in extras.items()}
+        like, distributions = like | self._extras, distributions | extras
         self._prior = priors.JointPrior(distributions, like)
         self.space = Space(like, {n: transform_for(n, s) for n, s in self._prior.supports.items()})
-        self._noise = {name: like[name] for name in like.keys() - self._sampled.keys()}
         self.data = read(data, self._convert)
 
     def start(self) -> tuple[Tensor, Tensor]:
         """The model's own weights, or the middle of a prior that excludes them."""
-        position = self.space.inside(self._sampled | self._noise)
+        values = self._sampled | self._extras
+        values |= {name: given(values).mean for name, given in self.conditionals.items()}
+        position = self.space.inside(values)
         reach = torch.ones_like(position)
         parts = position.split(self.space.sizes), reach.split(self.space.sizes)
         for name, part, distance in zip(self.space.names, *parts, strict=True):
@@ -88,6 +97,18 @@ class Posterior(Problem):
 
     def log_prior(self, values: Values) -> Tensor | float:
         return self._prior.log_prob(values)
+
+    @property
+    def conditionals(self) -> Conditionals:
+        return {name + SUFFIX: partial(self._precision, name) for name in self._hierarchical}
+
+    def normal_prior(self, names: Sequence[str]) -> Normal | None:
+        normals = {n: p for n in names if type(p := self._prior.placed[n]) is Normal}
+        if len(normals) < len(names):
+            return None
+        parts = [normal.expand(self.space.shapes[name]) for name, normal in normals.items()]
+        loc = torch.cat([part.loc.flatten() for part in parts])
+        return Normal(loc, torch.cat([part.scale.flatten() for part in parts]), validate_args=False)
 
     def log_likelihood(self, values: Values, batch: Batch) -> Tensor:
         with evaluating(self.model):
@@ -117,10 +138,6 @@ class Posterior(Problem):
 
     def split(self, batch_size: int | None) -> Sequence[Batch]:
         return super().split(batch_size or self._batch_size)
-
-    @property
-    def samples_noise(self) -> bool:
-        return bool(self._noise)
 
     def probe(self, rows: int) -> Batch:
         """About so many rows from all over the data, or one batch if they cannot be picked."""
@@ -181,11 +198,16 @@ class Posterior(Problem):
         for module in self.model.modules() if self._device.type == "cuda" else ():
             if isinstance(module, nn.RNNBase) and not module.dropout:
                 module.training = True  # cuDNN has no backward pass in eval mode.
-        noise = {name: values[name].detach().requires_grad_(gradient) for name in self._noise}
-        return live | noise
+        return live | {n: values[n].detach().requires_grad_(gradient) for n in self._extras}
+
+    def _precision(self, name: str, values: Values) -> Gamma:
+        prior = self._prior.placed[name]
+        assert isinstance(prior, HierarchicalNormal)
+        both = prior.conditional([values[name]])
+        return Gamma(both.concentration[0], both.rate[0], validate_args=False)
 
     def _total(self, output: Any, batch: Batch, values: Values) -> Tensor:
-        likelihood = self.likelihood.given(values[NOISE]) if self._noise else self.likelihood
+        likelihood = self.likelihood.given(values[NOISE]) if self.samples_noise else self.likelihood
         return likelihood.log_prob(output, batch[-1]).sum(dtype=torch.float64)
 
     def _convert(self, column: Any) -> Tensor:

@@ -16,6 +16,7 @@ from torch.distributions import (
     constraints,
 )
 
+from torchmc.targets.hierarchy import SUFFIX, HierarchicalNormal
 from torchmc.tensors import working_dtype
 
 
@@ -42,7 +43,10 @@ def elementwise(prior: Distribution, bounded: bool = False) -> Distribution:
 
 
 class JointPrior:
-    """Independent priors on named values. `centers` shifts some of them."""
+    """Independent priors on named values. `centers` shifts some of them.
+
+    A value under a `HierarchicalNormal` needs its precision among the values.
+    """
 
     def __init__(
         self,
@@ -53,6 +57,7 @@ class JointPrior:
         self._centers = centers or {}
         self._terms: dict[Any, tuple[Distribution, list[str]]] = {}
         self.supports = {}
+        self.placed: dict[str, Distribution] = {}
         for name, prior in priors.items():
             if not isinstance(prior, Distribution):
                 raise TypeError(
@@ -63,17 +68,21 @@ class JointPrior:
                     f"a prior of shape {list(prior.batch_shape + prior.event_shape)} does not fit "
                     f"{name!r}, of shape {list(like[name].shape)}: give it a prior of its own"
                 )
-            self.supports[name] = _reach(placed := _placed(prior, like[name]))
+            self.placed[name] = placed = _placed(prior, like[name])
+            self.supports[name] = _reach(placed)
             # Values that share a scalar prior go to it in one call.
             key = name if prior.batch_shape + prior.event_shape else (id(prior), like[name].dtype)
             self._terms.setdefault(key, (placed, []))[1].append(name)
 
     def log_prob(self, values: Mapping[str, Tensor]) -> Tensor | float:
-        terms = []
+        terms: list[Tensor] = []
         for prior, names in self._terms.values():
             parts = [
                 values[n] - self._centers[n] if n in self._centers else values[n] for n in names
             ]
+            if isinstance(prior, HierarchicalNormal):
+                terms += map(prior.log_prob_given, parts, [values[n + SUFFIX] for n in names])
+                continue
             joined = parts[0] if len(parts) == 1 else torch.cat([p.reshape(-1) for p in parts])
             terms.append(prior.log_prob(joined).sum(dtype=torch.float64))
         return sum(terms[1:], terms[0]) if terms else 0.0

@@ -1,13 +1,19 @@
 """What a sampler is asked to sample, one point at a time."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
+from torch.distributions import Normal
 
 from torchmc.targets.data import Batch, Data
 from torchmc.targets.space import Space, Values
+
+ConditionalFunction = Callable[[Values], Any]
+"""From one point to the distribution of a variable given the others, or to a draw from it."""
+Conditionals = Mapping[str, ConditionalFunction]
 
 
 class Problem(ABC):
@@ -16,6 +22,8 @@ class Problem(ABC):
     space: Space
     traceable = True
     """Whether `log_likelihood` may be vectorised and traced, if it lets itself be."""
+    fixed_prior = True
+    """Whether `log_prior` depends on the values alone, and so may be traced."""
     remedy_for_noise: str
     """What to do if the same point gets different values."""
 
@@ -26,6 +34,15 @@ class Problem(ABC):
     def log_prior(self, values: Values) -> Tensor | float:
         return 0.0
 
+    @property
+    def conditionals(self) -> Conditionals:
+        """Those that it knows."""
+        return {}
+
+    def normal_prior(self, names: Sequence[str]) -> Normal | None:
+        """That of these variables, flattened, if each has a fixed `Normal` one."""
+        return None
+
     @abstractmethod
     def log_likelihood(self, values: Values, batch: Batch) -> Tensor: ...
 
@@ -33,12 +50,17 @@ class Problem(ABC):
         self, values: Values, batch: Batch, gradient: bool
     ) -> tuple[Tensor, Sequence[Tensor | None]]:
         """The log-likelihood by plain autograd, and if asked, its gradient by each value."""
-        leaves = {name: value.detach().requires_grad_(gradient) for name, value in values.items()}
+        leaves = {name: value.detach() for name, value in values.items()}
+        real = {
+            n: v.requires_grad_(gradient) for n, v in leaves.items() if n not in self.space.ranges
+        }
         with torch.enable_grad():  # The density itself may take a derivative.
             total = self.log_likelihood(leaves, batch)
-        if not total.requires_grad or not gradient:
-            return total.detach(), [None] * len(leaves)
-        return total.detach(), torch.autograd.grad(total, [*leaves.values()], allow_unused=True)
+        slopes: dict[str, Tensor] = {}
+        if gradient and real and total.requires_grad:
+            found = torch.autograd.grad(total, [*real.values()], allow_unused=True)
+            slopes = dict(zip(real, found, strict=True))
+        return total.detach(), [slopes.get(name) for name in leaves]
 
     def check(self, values: Values, settled: bool) -> None:  # noqa: B027
         """Raise if the density is unfit for a Metropolis test here, as by being too coarse."""

@@ -13,6 +13,7 @@ from torchmc.targets.autograd import Autograd, Term
 from torchmc.targets.data import Batch
 from torchmc.targets.problem import Problem
 from torchmc.targets.tracing import Program
+from torchmc.targets.view import View
 
 _LOG = logging.getLogger("torchmc")
 
@@ -21,14 +22,14 @@ _MOST_PROGRAMS = 12
 CHECKED_CHAINS = 2
 
 
-class Target:
+class Target(View):
     """Evaluates a problem in the fastest way that agrees with plain autograd.
 
     `compile` is True to compile at once, False never to, and None to go by `expect`.
     """
 
     def __init__(self, problem: Problem, chains: int, compile: bool | None = None) -> None:
-        self.problem = problem
+        self.problem, self.space = problem, problem.space
         self.autograd = Autograd(problem)
         self._compile = compile
         self._batches = problem.batches(chains)
@@ -39,7 +40,6 @@ class Target:
         self.traces = problem.traceable
 
     def evaluate(self, position: Tensor, gradient: bool = True) -> Point:
-        """On all the data."""
         if self._whole is not None:
             return Point(position, *self._run(Term(1.0, 1.0, gradient), position, None))
         total = None
@@ -57,7 +57,6 @@ class Target:
         likelihood: float,
         per_chain: bool = False,
     ) -> Point:
-        """A weighted sum of the log prior and of one batch's log-likelihood."""
         term = Term(prior, likelihood, True, per_chain)
         return Point(position, *self._run(term, position, batch))
 
@@ -86,7 +85,8 @@ class Target:
 
     def _run(self, term: Term, position: Tensor, batch: Batch | None) -> tuple[Tensor, Tensor]:
         """With no `batch`, the data is a constant of the graph."""
-        if not self.autograd.strict and (self.traces or not term.likelihood):
+        prior_alone = self.problem.fixed_prior and not term.likelihood
+        if not self.autograd.strict and (self.traces or prior_alone):
             key = (term, position.shape, batch is None, *(t.shape for t in batch or ()))
             if key not in self._programs and len(self._programs) < _MOST_PROGRAMS:
                 with torch.inference_mode(False):

@@ -39,9 +39,12 @@ def _root(labels: Any, site: int) -> int:
 
 
 @numba.njit(cache=True, nogil=True)
-def walk(cumulative: Any, uniforms: Any, states: Any) -> None:
-    """Fill `states`, [chains, steps], on from its first column. Rows of `cumulative` end in 1."""
+def walk(cumulative: Any, start: int, uniforms: Any) -> Any:
+    """The states of [chains, steps]. Each row of `cumulative` ends in 1."""
+    states = np.empty(uniforms.shape, np.int64)
     for chain in range(len(states)):
-        for step in range(1, states.shape[1]):
-            row = cumulative[states[chain, step - 1]]
-            states[chain, step] = np.searchsorted(row, uniforms[chain, step], side="right")
+        state = start
+        for step in range(states.shape[1]):
+            state = np.searchsorted(cumulative[state], uniforms[chain, step], side="right")
+            states[chain, step] = state
+    return states

@@ -50,7 +50,9 @@ def _pack_rows(units: Any, words: Any) -> bool:
         for word in range(len(words)):
             values = ahead(start_of(units), row * width + word * _WORD)
             left = width - word * _WORD
-            words[word, row], odd = _packed(values, _WORD) if left >= _WORD else _packed(values, left)
+            words[word, row], odd = (
+                _packed(values, _WORD) if left >= _WORD else _packed(values, left)
+            )
             stray |= odd
     return not stray
 

@@ -1,0 +1,74 @@
+"""An RBM's two layers, each drawn given the other, on the fused primitives."""
+
+import itertools
+
+import torch
+from torch import Tensor
+
+from torchmc.backends import normal_like, units_for
+
+
+class Layers:
+    """Units are [chains, units], outside autograd. Gaussian ones have unit variance.
+
+    `weight` is [hidden, visible], in either layout. `key` fixes all the draws.
+    """
+
+    def __init__(
+        self, weight: Tensor, visible_bias: Tensor, hidden_bias: Tensor, gaussian: bool, key: int
+    ) -> None:
+        self.weight, self.visible_bias, self.hidden_bias = weight, visible_bias, hidden_bias
+        self.gaussian, self.units = gaussian, units_for(weight.device)
+        self._key, self._steps = key, itertools.count()
+
+    def up(self, visible: Tensor) -> Tensor:
+        """The hidden units' logits."""
+        return self._affine(visible, self.weight.T, self.hidden_bias)
+
+    def down(self, hidden: Tensor) -> Tensor:
+        """The visible units' logits, or their means if they are Gaussian."""
+        return self._affine(hidden, self.weight, self.visible_bias)
+
+    def switch(self, logits: Tensor) -> Tensor:
+        """In place."""
+        return self.units.switch(logits, self._key, next(self._steps))
+
+    def hidden(self, visible: Tensor) -> Tensor:
+        return self.switch(self.up(visible))
+
+    def visible(self, hidden: Tensor) -> Tensor:
+        return self._drawn(self.down(hidden))
+
+    def starts(self, chains: int) -> Tensor:
+        """Visible units, under their biases alone."""
+        return self._drawn(self.visible_bias.repeat(chains, 1))
+
+    def observed(self, data: Tensor) -> Tensor:
+        """A Bernoulli unit's value is the probability that it is on, and is drawn as such."""
+        return data if self.gaussian else self.switch(data.contiguous().logit())
+
+    def gibbs(
+        self, visible: Tensor, steps: int, clamp: Tensor | None = None, mean: bool = False
+    ) -> Tensor:
+        """Up and down so many times. `mean` leaves out the last draw."""
+        given = visible
+        for left in reversed(range(steps)):
+            visible = self.down(self.hidden(visible))
+            if left or not mean:
+                visible = self._drawn(visible)
+            elif not self.gaussian:
+                visible.sigmoid_()
+            if clamp is not None:
+                torch.where(clamp, given, visible, out=visible)
+        return visible
+
+    def _drawn(self, inputs: Tensor) -> Tensor:
+        if not self.gaussian:
+            return self.switch(inputs)
+        if inputs.numel():
+            inputs += normal_like([inputs], [0], self._key, next(self._steps))[0]
+        return inputs
+
+    def _affine(self, units: Tensor, matrix: Tensor, bias: Tensor) -> Tensor:
+        total = units.new_empty(len(units), len(bias)).copy_(bias)
+        return self.units.add_product(total, units, matrix)

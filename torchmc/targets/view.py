@@ -1,0 +1,76 @@
+"""What a kernel moves in: all of a problem's variables, or some of them with the rest held."""
+
+from abc import ABC, abstractmethod
+
+from torch import Tensor
+
+from torchmc.dynamics.point import Point
+from torchmc.targets.data import Batch
+from torchmc.targets.problem import Problem
+from torchmc.targets.space import Space
+
+
+class View(ABC):
+    """Positions are [chains, space.dim]. Log densities are those of the whole problem."""
+
+    problem: Problem
+    space: Space
+
+    @abstractmethod
+    def evaluate(self, position: Tensor, gradient: bool = True) -> Point:
+        """On all the data. Several positions for each chain may be stacked, by `repeat`."""
+
+    @abstractmethod
+    def part(
+        self,
+        position: Tensor,
+        batch: Batch,
+        prior: float,
+        likelihood: float,
+        per_chain: bool = False,
+    ) -> Point:
+        """A weighted sum of the log prior and of one batch's log-likelihood."""
+
+    def whole(self, position: Tensor) -> Tensor:
+        """As a position of the problem's own space."""
+        return position
+
+
+class Conditional(View):
+    """The variables of `space`, given that the others stay as they are in `held`."""
+
+    def __init__(self, parent: View, space: Space, held: Tensor) -> None:
+        self.problem, self.space = parent.problem, space
+        self._parent, self._held = parent, held
+        self._columns = parent.space.columns(space.names)
+
+    def evaluate(self, position: Tensor, gradient: bool = True) -> Point:
+        return self._narrowed(position, self._parent.evaluate(self.widened(position), gradient))
+
+    def part(
+        self,
+        position: Tensor,
+        batch: Batch,
+        prior: float,
+        likelihood: float,
+        per_chain: bool = False,
+    ) -> Point:
+        point = self._parent.part(self.widened(position), batch, prior, likelihood, per_chain)
+        return self._narrowed(position, point)
+
+    def whole(self, position: Tensor) -> Tensor:
+        return self._parent.whole(self.widened(position))
+
+    def widened(self, position: Tensor) -> Tensor:
+        """As a position of the parent's."""
+        wide = self._held.repeat(len(position) // len(self._held), 1)
+        wide[:, self._columns] = position
+        return wide
+
+    def own(self, wide: Tensor) -> Tensor:
+        """These variables' part of a position, or of a gradient, of the parent's."""
+        return wide[:, self._columns]
+
+    def _narrowed(self, position: Tensor, point: Point) -> Point:
+        gradient = self.own(point.gradient) if point.gradient.numel() else point.gradient
+        return Point(position, point.log_density, gradient)
