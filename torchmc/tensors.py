@@ -1,5 +1,6 @@
 """Arrays, labels and targets as users have them, turned into the tensors that the code expects."""
 
+import warnings
 from collections.abc import Callable
 from contextlib import suppress
 from typing import Any
@@ -71,7 +72,8 @@ def all_true(conditions: Tensor) -> bool:
 def by_row(function: Callable[..., Tensor], *tables: Tensor) -> Tensor:
     """A user's function of one row of each table, on them all: by `vmap`, if it allows that."""
     if len(tables[0]) > _FEW_ROWS:
-        with suppress(RuntimeError):
+        with suppress(RuntimeError), warnings.catch_warnings():
+            warnings.filterwarnings("ignore", "There is a performance drop")
             return torch.vmap(function, randomness="different")(*tables)
     return torch.stack([function(*rows) for rows in zip(*tables, strict=True)])
 

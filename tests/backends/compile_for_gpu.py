@@ -17,7 +17,6 @@ CASES = [
 ]
 
 
-
 def build(kernel, pointers, constants):
     types = {p.name: p.annotation_type or "*i64" for p in kernel.params}
     types |= pointers | dict.fromkeys(constants, "constexpr")

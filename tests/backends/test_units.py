@@ -38,7 +38,10 @@ def test_the_product_is_right_in_any_layout(seed, rows, inner, columns):
     torch.manual_seed(seed)
     dtype = torch.float64 if seed % 5 == 0 else torch.float32
     units = (torch.rand(rows, inner) < torch.rand(())).to(dtype)
-    matrix, start = torch.randn(inner, columns, dtype=dtype), torch.randn(rows, columns, dtype=dtype)
+    matrix, start = (
+        torch.randn(inner, columns, dtype=dtype),
+        torch.randn(rows, columns, dtype=dtype),
+    )
     if seed % 3 == 0:
         units[-1, -1] = 0.5
     expected = start.double() + units.double() @ matrix.double()
@@ -77,7 +80,9 @@ def test_clusters_are_the_connected_components(seed, rows, columns):
     bonds = torch.rand(2, 3, rows, columns) < 0.5
     sites = torch.arange(bonds[0].numel()).view(bonds.shape[1:])
     ends = sites.expand_as(bonds)[bonds], torch.stack([sites.roll(1, 1), sites.roll(1, 2)])[bonds]
-    graph = sparse.coo_array((np.ones(len(ends[0])), [*map(np.asarray, ends)]), (sites.numel(),) * 2)
+    graph = sparse.coo_array(
+        (np.ones(len(ends[0])), [*map(np.asarray, ends)]), (sites.numel(),) * 2
+    )
     _, components = sparse.csgraph.connected_components(graph, directed=False)
     expected = np.unique(components, return_index=True)[1][components]
     for units in (CPU, PLAIN):

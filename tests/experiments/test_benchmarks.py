@@ -38,3 +38,9 @@ def test_the_exact_samplers_and_diagnostics_are_timed():
     rows = table("--parts gradient diagnostics whole_run --posteriors gp_regr --draws 50")
     assert len(rows) == 3 + 2 + 2
     assert all(float(cell) > 0 for row in rows for cell in row[1:])
+
+
+def test_rbms_and_lattices_are_timed():
+    rows = table("--parts gibbs")
+    assert len(rows) == 4 + 4 + 4
+    assert all(float(cell) > 0 for row in rows for cell in row[1:])

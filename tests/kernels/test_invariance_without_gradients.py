@@ -32,9 +32,7 @@ def test_elliptical_slice_with_the_posteriors_prior(device):
 
 
 @pytest.mark.parametrize("order", ["systematic", "random"])
-@pytest.mark.parametrize(
-    "cls", [Gibbs, kernels.AdlerOverrelaxation, kernels.OrderedOverrelaxation]
-)
+@pytest.mark.parametrize("cls", [Gibbs, kernels.AdlerOverrelaxation, kernels.OrderedOverrelaxation])
 def test_gibbs_and_overrelaxation(cls, order, device):
     check(cls(Ridge.conditionals(), order=order), 1.0, Ridge, device=device, steps=15)
 
@@ -76,7 +74,9 @@ MAPS = {
     ),
     "one way each": Cycle(
         InvertibleMap(
-            lambda x, v: (x + v, v), Exponential(torch.full((1,), 2.0)), inverse=lambda x, v: (x - v, v)
+            lambda x, v: (x + v, v),
+            Exponential(torch.full((1,), 2.0)),
+            inverse=lambda x, v: (x - v, v),
         ),
         InvertibleMap(hop, Bernoulli(torch.full((3,), 0.4))),
     ),

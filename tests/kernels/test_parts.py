@@ -15,6 +15,7 @@ from torchmc.dynamics.point import Point
 from torchmc.dynamics.randomness import Randomness
 from torchmc.kernels import nuts
 from torchmc.kernels.kernel import Tuning
+from torchmc.targets.space import Space
 from torchmc.targets.target import Target
 
 CPU = torch.device("cpu")
@@ -122,6 +123,8 @@ def test_nuts_reports_its_limit_and_its_divergences():
 
 class OnMeta:
     """Any read of a value on the meta device raises, as would show a wait for a GPU."""
+
+    space = Space({"x": torch.empty(3, device="meta")}, {})
 
     def evaluate(self, position, gradient=True):
         return Point(position, -position.square().sum(-1).double(), -position)

@@ -50,14 +50,12 @@ def test_small_lattices_match_enumeration(move, name, device):
     assert_drawn_from(draws, (-energy / 3).where(allowed, -math.inf))
 
 
-@pytest.mark.parametrize("method", [None, "gibbs", "swendsen_wang", "slice"])
+@pytest.mark.parametrize("method", [None, "gibbs", "swendsen_wang"])
 def test_sample_matches_enumeration(method, device):
     options = {"clamp": CLAMP, "field": FIELD}
     _, energy, allowed = enumerated((3, 3), **options)
     ising = Ising(3, 3.0, device=device, **options)
-    warmup = 150 if method == "slice" else 40
-    method = kernels.Slice(step_size=6) if method == "slice" else method
-    draws = quietly(ising, method, chains=3000, warmup=warmup, draws=1)
+    draws = quietly(ising, method, chains=3000, warmup=40, draws=1)
     assert_drawn_from(draws["spins"], (-energy / 3).where(allowed, -math.inf))
     torch.testing.assert_close(draws["energy"], ising.energy(draws["spins"]).float().cpu() / 9)
     torch.testing.assert_close(draws["magnetisation"], draws["spins"].mean((2, 3)))

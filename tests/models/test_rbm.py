@@ -91,7 +91,7 @@ def test_sample_gives_healthy_draws(method, device):
 def mixture(rbm):
     """A Gaussian RBM's components: their log masses and their means."""
     h = all_states(rbm.n_hidden)
-    weight, a, b = (p.double().cpu() for p in (rbm.weight, rbm.visible_bias, rbm.hidden_bias))
+    weight, a, _b = (p.double().cpu() for p in (rbm.weight, rbm.visible_bias, rbm.hidden_bias))
     means = STD * (a + h @ weight)
     peaks = -rbm.energy(means, h).cpu()
     return peaks + (STD * math.tau**0.5).log().sum(), means

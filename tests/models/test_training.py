@@ -2,6 +2,7 @@ import copy
 
 import pytest
 import torch
+from sklearn.datasets import load_digits
 from torch.utils.data import DataLoader, TensorDataset
 
 import torchmc
@@ -9,7 +10,9 @@ from tests.models.exact import all_states
 from tests.models.test_rbm import joint, small
 from torchmc import RBM
 
-PATTERNS = torch.tensor([[1.0, 1, 1, 1, 0, 0, 0, 0], [0, 0, 1, 1, 1, 1, 0, 0], [1, 0, 0, 0, 0, 1, 1, 1]])
+PATTERNS = torch.tensor(
+    [[1.0, 1, 1, 1, 0, 0, 0, 0], [0, 0, 1, 1, 1, 1, 0, 0], [1, 0, 0, 0, 0, 1, 1, 1]]
+)
 
 
 def noisy_patterns(rows=1000):
@@ -60,9 +63,20 @@ def test_long_chains_give_the_exact_gradient_in_the_loss_and_in_fit():
     expected = exact_gradient(rbm, data)
     rbm.loss(data, 30).backward()
     moved = fit(copy.deepcopy(rbm), data, epochs=1, batch_size=len(data), lr=1.0, steps=30)
-    for param, after, slope in zip(rbm.parameters(), moved.parameters(), expected, strict=True):
+    for param, slope in zip(rbm.parameters(), expected, strict=True):
         torch.testing.assert_close(param.grad, slope, atol=0.01, rtol=0)
+    (weight, visible, hidden), center = expected, data.mean(0)
+    hidden_center = (rbm(data).mean(0) + hidden / 2).detach()
+    weight = weight - hidden.outer(center) - hidden_center.outer(visible)
+    centred = weight, visible - hidden_center @ weight, hidden - weight @ center
+    for param, after, slope in zip(rbm.parameters(), moved.parameters(), centred, strict=True):
         torch.testing.assert_close(param - after, slope, atol=0.01, rtol=0)
+
+
+def test_inverting_the_pixels_changes_little():
+    data = torch.tensor(load_digits().data > 12).float()
+    first, second = (score(fit(RBM(64, 10), x), x) for x in (data, 1 - data))
+    assert abs(first - second) < 0.2
 
 
 def test_persistent_chains_leave_the_data_and_others_start_from_it():
@@ -78,7 +92,7 @@ def test_persistent_chains_leave_the_data_and_others_start_from_it():
 @pytest.mark.parametrize("persistent", [True, False])
 def test_a_short_last_batch_counts_row_for_row(persistent):
     rbm = RBM(5, 2).requires_grad_(False)
-    rbm.visible_bias.fill_(-30)
+    rbm.visible_bias.fill_(-30), rbm.weight.zero_()
     loader = DataLoader(torch.eye(5), batch_size=4)
     fit(rbm.requires_grad_(), loader, epochs=1, lr=1.0, persistent=persistent)
     # The rate has halved by the second batch.

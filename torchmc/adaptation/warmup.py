@@ -43,7 +43,7 @@ class Warmup:
         self._window: Window | None = None
         self._length: Length | None = None
         self._heeds_divergences = isinstance(kernel, NUTS) and kernel.target_acceptance is None
-        self._dim = position.shape[1]
+        self._dim, self._space = position.shape[1], space
         step = torch.ones_like(position[:, :1])
         if isinstance(kernel, TunedKernel):
             step *= kernel.step_size or first_step or kernel.first_step_size(self._dim)
@@ -77,7 +77,7 @@ class Warmup:
             self._window.observe(after)
             if self._count in self._ends:
                 if self._count != self._ends[0] or self._fisher:
-                    metric = self._window.metric(metric)
+                    metric = _reaching_neighbours(self._window.metric(metric), self._space)
                 self._open_window()
                 if self._step_size:
                     caution = _CAUTION if self._window else _LAST_CAUTION
@@ -141,7 +141,9 @@ def _metric_kind(kernel: TunedKernel, space: Space) -> tuple[str, bool]:
     """
     network = sum(len(shape) > 1 for shape in space.shapes.values()) > 1
     form: str = kernel.metric
-    if form == "auto":
+    if form == "auto" and space.ranges:
+        form = "diagonal"
+    elif form == "auto":
         dense, low_rank = (0, 0) if network else (64, 1000) if kernel.uses_gradient else (5, 0)
         form = (
             "dense" if space.dim <= dense else "low_rank" if space.dim <= low_rank else "diagonal"
@@ -150,6 +152,13 @@ def _metric_kind(kernel: TunedKernel, space: Space) -> tuple[str, bool]:
         return form, kernel.estimator == "fisher"
     # Only long trajectories move far enough for their variance to do as well.
     return form, kernel.uses_gradient and not (network and isinstance(kernel, HMC | NUTS))
+
+
+def _reaching_neighbours(metric: metrics.Metric, space: Space) -> metrics.Metric:
+    """However little a discrete value has varied, a step must be able to change it."""
+    if not space.ranges:
+        return metric
+    return metrics.Diagonal(metric.scale.clamp(min=0.5 * space.is_discrete))
 
 
 def _window_ends(steps: int, fisher: bool) -> list[int]:

@@ -130,6 +130,12 @@ class TunedKernel(Kernel):
         if self.estimator != "auto" and not self.tunes_metric:
             raise ValueError("estimator has no effect here: ask for a metric to be estimated")
 
+    def moves(self, problem: Problem, space: Space) -> list[str]:
+        names = super().moves(problem, space)
+        if space.ranges and self.metric in ("dense", "low_rank"):
+            raise ValueError(f"the discrete {list(space.ranges)} need a diagonal metric")
+        return names
+
     @property
     def tunes_metric(self) -> bool:
         return self.metric != "identity" and (self.metric != "auto" or self.step_size is None)

@@ -7,6 +7,9 @@ from torch import Tensor
 
 from torchmc.backends import normal_like, units_for
 
+_MANY_STEPS = 16
+"""So many repay a copy of the weights in the layout that the upward product prefers."""
+
 
 class Layers:
     """Units are [chains, units], outside autograd. Gaussian ones have unit variance.
@@ -19,11 +22,12 @@ class Layers:
     ) -> None:
         self.weight, self.visible_bias, self.hidden_bias = weight, visible_bias, hidden_bias
         self.gaussian, self.units = gaussian, units_for(weight.device)
+        self._upward = weight.T
         self._key, self._steps = key, itertools.count()
 
     def up(self, visible: Tensor) -> Tensor:
         """The hidden units' logits."""
-        return self._affine(visible, self.weight.T, self.hidden_bias)
+        return self._affine(visible, self._upward, self.hidden_bias)
 
     def down(self, hidden: Tensor) -> Tensor:
         """The visible units' logits, or their means if they are Gaussian."""
@@ -45,13 +49,18 @@ class Layers:
 
     def observed(self, data: Tensor) -> Tensor:
         """A Bernoulli unit's value is the probability that it is on, and is drawn as such."""
-        return data if self.gaussian else self.switch(data.contiguous().logit())
+        if self.gaussian:
+            return data
+        # No threshold is beyond these bounds, and a logarithm of 0 is a hundred times as slow.
+        return self.switch((data / (1 - data)).contiguous().clamp_(1e-20, 1e20).log_())
 
     def gibbs(
         self, visible: Tensor, steps: int, clamp: Tensor | None = None, mean: bool = False
     ) -> Tensor:
         """Up and down so many times. `mean` leaves out the last draw."""
         given = visible
+        if steps >= _MANY_STEPS:
+            self._upward = self._upward.contiguous()
         for left in reversed(range(steps)):
             visible = self.down(self.hidden(visible))
             if left or not mean:

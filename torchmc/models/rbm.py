@@ -194,8 +194,9 @@ class RBM(nn.Module):
         if frozen := [name for name, p in self.named_parameters() if not p.requires_grad]:
             raise ValueError(f"fit trains every parameter, but {frozen} are frozen: use loss()")
         examples = training.Examples(data, size, lambda batch: self._read(batch)[0].detach(), seed)
-        layers = Layers(*self._energies(copy=True), seed)
-        layers.weight = layers.weight.T.contiguous().T  # As two of an update's products read it.
+        own = self._energies(copy=True)
+        # Two of an update's three products prefer the weights laid out by visible unit.
+        layers = Layers(*own._replace(weight=own.weight.T.contiguous().T), seed)
         self._begin(layers, examples)
         try:
             training.train(layers, examples, epochs, lr, decay, steps, persistent, progress)
@@ -209,7 +210,7 @@ class RBM(nn.Module):
         return self
 
     def _begin(self, layers: Layers, examples: training.Examples) -> None:
-        """Visible biases that were never trained start at the data's mean."""
+        """Biases that were never trained start from the data's mean."""
         mean = examples.mean
         if layers.gaussian:
             spread = (examples.mean_square - mean.square()).mean().clamp(min=0).sqrt().item()
@@ -221,8 +222,9 @@ class RBM(nn.Module):
                 warnings.warn(message, SamplingWarning, stacklevel=3)
         else:
             mean = ((mean * examples.rows + 1) / (examples.rows + 2)).logit()
-        if not layers.visible_bias.any():
-            layers.visible_bias.copy_(mean)
+        if not (layers.visible_bias.any() or layers.hidden_bias.any()):
+            layers.visible_bias.copy_(mean).sub_(layers.weight.sum(0), alpha=0.5)
+            layers.hidden_bias.sub_(layers.weight @ examples.mean.to(layers.weight))
 
     def _energies(self, copy: bool = False) -> Energies:
         tensors = [widened(t) for t in (self.weight, self.visible_bias, self.hidden_bias)]

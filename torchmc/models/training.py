@@ -1,4 +1,9 @@
-"""Fits an RBM by contrastive divergence (Hinton 2002), or its persistent form (Tieleman 2008)."""
+"""Fits an RBM by contrastive divergence (Hinton 2002), or its persistent form (Tieleman 2008).
+
+The gradient is centred (Montavon and Müller 2012): it is that of the same model with each unit
+measured from its mean. Without that, digits that are black on white are learnt far worse than the
+same ones white on black.
+"""
 
 import math
 from collections.abc import Callable, Iterator
@@ -43,6 +48,7 @@ class Examples:
         if not (rows := sum(sizes)):
             raise ValueError("the data holds no rows")
         self.rows, self.mean, self.mean_square = rows, total / rows, squares / rows
+        self.binary = torch.equal(total, squares)
         loaded = isinstance(data, DataLoader)
         self.batch_size = max(sizes) if loaded else min(rows, self.batch_size)
         self.count = len(sizes) if loaded else -(-rows // self.batch_size)
@@ -77,21 +83,25 @@ def train(
     """In place, by stochastic gradient ascent at a rate that falls linearly to zero."""
     epochs = epochs or max(_FEWEST_EPOCHS, math.ceil(_FEWEST_UPDATES / examples.count))
     total, done, chains = epochs * examples.count, 0, None
+    center = examples.mean.to(layers.weight)
     with tqdm(total=total, desc="Fitting", unit="batch", disable=not progress) as bar:
         for _ in range(epochs):
             for batch in examples:
-                data, rate = layers.observed(batch), lr * max(0, 1 - done / total)
+                data = batch if examples.binary else layers.observed(batch)
+                rate = lr * max(0, 1 - done / total)
                 if chains is None or not persistent:
                     chains = layers.hidden(data)
                 # Every row has the same weight, in a short batch too.
-                chains = _update(layers, data, chains, steps, rate / examples.batch_size)
+                chains = _update(layers, data, center, chains, steps, rate / examples.batch_size)
                 if weight_decay:
                     layers.weight.mul_(1 - rate * weight_decay * len(data) / examples.batch_size)
                 done += 1
                 bar.update()
 
 
-def _update(layers: Layers, data: Tensor, hidden: Tensor, steps: int, rate: float) -> Tensor:
+def _update(
+    layers: Layers, data: Tensor, center: Tensor, hidden: Tensor, steps: int, rate: float
+) -> Tensor:
     """Towards the data's statistics and away from the chains'. Returns their new hidden units."""
     for _ in range(steps - 1):
         hidden = layers.hidden(layers.visible(hidden))
@@ -100,8 +110,14 @@ def _update(layers: Layers, data: Tensor, hidden: Tensor, steps: int, rate: floa
     hidden = layers.switch(logits[rows:].clone())
     shares = visible.new_full((len(visible),), -rate * rows / len(hidden))
     shares[:rows] = rate
-    pulls = logits.sigmoid_().mul_(shares.unsqueeze(1))
-    layers.units.add_product(layers.weight.T, visible.T, pulls)
-    layers.visible_bias.addmv_(visible.T, shares)
-    layers.hidden_bias.add_(pulls.sum(0))
+    chances = logits.sigmoid_()
+    hidden_center = chances.mean(0)
+    pulls = chances.sub_(hidden_center).mul_(shares.unsqueeze(1))
+    # The visible units are centred afterwards, so that the product's can stay binary.
+    layers.units.add_product(layers.weight.T, visible.T, pulls).addr_(
+        center, pulls.sum(0), alpha=-1
+    )
+    visible -= center
+    layers.visible_bias.addmv_(visible.T, shares.addmv_(pulls, hidden_center, alpha=-1))
+    layers.hidden_bias.addmv_(pulls.T, 1 - visible @ center)
     return hidden

@@ -9,8 +9,8 @@ from torch import Tensor
 from torchmc.backends.cpu import draws, graphs, product, team
 from torchmc.backends.units import Lattice, Units
 
-_FEWEST_ROWS, _FEWEST_WEIGHTS = 24, 1 << 12
-"""A smaller product does not repay its tables."""
+_FEWEST_ROWS, _FEWEST_WEIGHTS = 12, 1 << 12
+"""A smaller product does not repay its tables. Those of a transposed matrix cost twice as much."""
 
 
 class CpuUnits(Units):
@@ -20,7 +20,8 @@ class CpuUnits(Units):
         return logits
 
     def add_product(self, total: Tensor, units: Tensor, matrix: Tensor) -> Tensor:
-        if len(units) >= _FEWEST_ROWS and matrix.numel() >= _FEWEST_WEIGHTS:
+        fewest = _FEWEST_ROWS * (1 if matrix.is_contiguous() else 2)
+        if len(units) >= fewest and matrix.numel() >= _FEWEST_WEIGHTS:
             threads, operands = team.size(matrix.numel()), (*_dense(units), *_dense(matrix))
             if product.add_product(threads, team.RUNTIME, total.numpy(), *operands):
                 return total
