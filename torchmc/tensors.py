@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor
+from torch.utils._pytree import tree_map_only
 
 _FEW_ROWS = 4
 """A loop over so few is quicker than `vmap`."""
@@ -67,6 +68,12 @@ def class_labels(target: Any, scores: Tensor) -> Tensor:
 def all_true(conditions: Tensor) -> bool:
     """The check that `torch.distributions` makes, which tracing knows how to defer."""
     return bool(torch._is_all_true(conditions))
+
+
+@torch.inference_mode(False)
+def on_copies(function: Callable[..., Any], *arguments: Any) -> Any:
+    """Call a user's function, which is free to use autograd and to change its arguments."""
+    return function(*tree_map_only(Tensor, Tensor.clone, arguments))
 
 
 def by_row(function: Callable[..., Tensor], *tables: Tensor) -> Tensor:

@@ -147,7 +147,7 @@ def test_discrete_variables(name, device):
 
 
 def test_the_harness_catches_a_dropped_jacobian(monkeypatch):
-    monkeypatch.setattr(maps.InvertibleMap, "_differentiated", lambda _, x, *__: 0 * x[:, 0])
+    monkeypatch.setattr(maps.Jacobian, "_volume", lambda _, rows: 0 * rows[0][:, 0])
     with pytest.raises(AssertionError, match="not invariant"):
         check(MAPS["inverse"], 1.0)
 

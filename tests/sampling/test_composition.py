@@ -221,6 +221,72 @@ def test_a_map_carries_chains_between_modes():
     assert_moments(run(density, Cycle(kernels.MALA(), mirror), warmup=200)["x"], -4.0, 49.0)
 
 
+def test_a_right_conditional_passes_though_torch_clamps_its_probabilities():
+    logits = torch.tensor([-60.0, 0.3, 45.0])
+    density = torchmc.Density(lambda x: x @ logits, torch.zeros(3), constraints.boolean)
+    draws = run(density, Gibbs({"x": lambda p: Bernoulli(logits.sigmoid())}), warmup=10, draws=300)
+    assert_moments(draws["x"][..., 1], 0.5744, 0.2445)
+
+
+def test_a_discrete_variable_that_never_changes_is_reported():
+    def spike_and_slab(p):
+        return Normal(0.0, torch.where(p["z"], 1.0, 1e-8)).log_prob(p["b"]).sum()
+
+    init = {"z": True, "b": torch.ones(3)}
+    density = torchmc.Density(spike_and_slab, init, {"z": constraints.boolean})
+    with pytest.warns(torchmc.SamplingWarning, match="No chain ever changed z"):
+        run(density, warmup=50, draws=50)
+
+
+def test_draws_from_numpy_differ_between_chains():
+    generator = np.random.default_rng(0)
+    given = GIVEN | {"a": lambda p: 0.6 * p["b"] + 0.8 * generator.normal()}
+    draws = quietly(RIDGE, Gibbs(given), chains=200, draws=1)
+    assert 0.6 < (draws["a"] - 0.6 * draws["b"]).std() < 1
+    assert 0.8 < draws["a"].std() < 1.2
+
+
+@pytest.mark.parametrize("method", [kernels.Slice(step_size=9), kernels.RandomWalk(step_size=9)])
+def test_large_whole_numbers_are_even_half_the_time(method):
+    density = torchmc.Density(
+        lambda n: -(((n - 5_000_000) / 20) ** 2) / 2, 5_000_000, constraints.nonnegative_integer
+    )
+    last = quietly(density, method, chains=4000, warmup=20, draws=1)["x"]
+    assert abs((last % 2).float().mean() - 0.5) < 4.5 * 0.5 / 4000**0.5
+
+
+def test_gibbs_keeps_the_smallest_shares_of_a_simplex():
+    sparse = Dirichlet(torch.tensor([30.0, 30, 0.2, 30, 0.2]))
+    density = torchmc.Density(sparse.log_prob, torch.ones(5) / 5, constraints.simplex)
+    logs = run(density, Gibbs({"x": lambda p: sparse}), warmup=0, chains=50, draws=200)["x"].log()
+    alpha = sparse.concentration
+    variance = alpha.polygamma(1) - alpha.sum().polygamma(1)
+    assert_moments(logs, alpha.digamma() - alpha.sum().digamma(), variance)
+
+
+def slope(x):
+    x = x.detach().requires_grad_()
+    return torch.autograd.grad(-x.square().sum() / 2, x)[0]
+
+
+def leapfrog(x, v):
+    v = v + 0.6 * slope(x)
+    return x + 1.2 * v, -v - 0.6 * slope(x + 1.2 * v)
+
+
+@pytest.mark.parametrize(
+    "method",
+    [
+        InvertibleMap(leapfrog, Normal(torch.zeros(2), 1.0)),
+        kernels.MetropolisHastings(lambda x: Normal(x + 0.7 * slope(x), 1.2)),
+        Gibbs({"x": lambda p: Normal(p["x"] + slope(p["x"]), 1.0)}),
+    ],
+    ids=lambda method: type(method).__name__,
+)
+def test_a_users_function_may_use_autograd(method):
+    assert_moments(quietly(standard(), method, chains=8, draws=200)["x"], 0.0, 1.0)
+
+
 def test_store_keeps_some_variables_and_changes_no_draw():
     density, given, _ = mixture_model()
     whole, part = (quietly(density, Gibbs(given), store=store) for store in (None, "sh*"))
@@ -263,7 +329,12 @@ def scale(x, v):
         (lambda: kernels.EllipticalSlice(Normal(torch.zeros(3), 1)), r"shape \[2\]"),
         (lambda: InvertibleMap(lambda x, v: (x + v, v), STEP), "not its own inverse"),
         (lambda: InvertibleMap(scale, STEP, inverse=lambda x, v: (x, v)), r"is not \(x, v\)"),
-        (lambda: InvertibleMap(scale, STEP, log_jacobian=lambda x, v: 0), "autograd finds"),
+        (lambda: InvertibleMap(scale, STEP, log_jacobian=lambda x, v: 0), "finite differences"),
+        (lambda: InvertibleMap(lambda x, v: scale(x.detach(), v), STEP), "cannot follow"),
+        (
+            lambda: kernels.EllipticalSlice(MultivariateNormal(torch.zeros(1), torch.eye(1))),
+            "shape",
+        ),
         (lambda: InvertibleMap(lambda x, v: x + v, STEP), "the pair"),
         (lambda: InvertibleMap(lambda x, v: (v.detach(), x.detach()), STEP), "log_jacobian"),
         (lambda: InvertibleMap(lambda x, v: (-x, v), STEP.expand((300, 2))), "over 512"),

@@ -79,9 +79,9 @@ def test_minibatch_kernels_in_a_cycle_never_see_all_the_data(monkeypatch):
     monkeypatch.setattr(
         torchmc.targets.target.Target, "evaluate", lambda *a: calls.append(1) or evaluate(*a)
     )
-    first, second = (kernels.SGLD(0.01, batch_size=4).on(name) for name in WEIGHTS)
+    first, second = (kernels.SGLD(0.01, batch_size=4, recenter=50).on(name) for name in WEIGHTS)
     quietly(case.target(), kernels.Cycle(first, second, kernels.Gibbs()), draws=50)
-    assert len(calls) < 10  # For the starts.
+    assert len(calls) < 15  # For the starts and the centers.
 
 
 def test_a_minibatch_kernel_goes_on_from_where_another_left_it():

@@ -80,6 +80,7 @@ def summarise(
         outputs = None  # They say nothing about the chains.
     rows: dict[str, Row] = {}
     judged: dict[str, Row] = {}
+    frozen: list[str] = []
     first = store.snapshots()[0]
     for name in store.names:
         if name in buffers or store.is_constant(name) or not first[name].numel():
@@ -90,14 +91,24 @@ def summarise(
         table = store.table(name, spaced(size, _MOST_EXAMINED) if sketched else None)
         found = dict(_rows(name, table, weights, not sketched, name in discrete))
         rows |= found
-        certain = name in discrete and bool(table.eq(table[0, 0]).all())
-        judged |= {} if certain or (is_layer and outputs is not None) else found
+        if name in discrete and table.eq(table[0, 0]).all():
+            frozen.append(name)
+        elif not is_layer or outputs is None:
+            judged |= found
     if outputs is not None:
         found = dict(_rows("outputs", outputs, weights, listed=False, discrete=False))
         rows, judged = rows | found, judged | found
     worst = {name: (row.rhat, min(row.ess_bulk, row.ess_tail)) for name, row in judged.items()}
     faults = list(health.transition_faults(stats, _REMEDIES, last_error).values())
-    faults += health.mixing_faults(worst, chains, draws) if worst else ["No value ever changed."]
+    if frozen:
+        faults.append(
+            f"No chain ever changed {', '.join(frozen)}. Unless that is certain, the chains are "
+            "trapped: sum it out, or move it together with what it is tied to."
+        )
+    if worst:
+        faults += health.mixing_faults(worst, chains, draws)
+    elif not frozen:
+        faults.append("No value ever changed.")
     if not faults and "log_density" in stats:
         rhat = diagnostics.rhat(stats["log_density"]).item()
         if _GROSS_RHAT < rhat < math.inf:  # It is infinite for a flat density.

@@ -109,7 +109,8 @@ class _Alternation(Composite):
     """In a warm-up every member takes its turn, so that each is tuned in full."""
 
     def __repr__(self) -> str:
-        return f"{type(self).__name__}({', '.join(map(repr, self.members))})"
+        options = [f"{k}={v!r}" for k, v in vars(self).items() if k in ("order", "weights")]
+        return f"{type(self).__name__}({', '.join([*map(repr, self.members), *options])})"
 
     @abstractmethod
     def _turns(self, randomness: Randomness) -> Sequence[int]: ...

@@ -24,8 +24,11 @@ _STATES_AT_ONCE = 16
 
 
 class _State(NamedTuple):
+    """`drawing` names the conditionals that return a draw."""
+
     position: Tensor
     sweeps: int
+    drawing: list[str]
 
 
 @dataclass(frozen=True)
@@ -34,7 +37,7 @@ class Gibbs(Kernel):
 
     `conditionals` maps a name to a function, which takes one point's values as a dict and returns
     that variable's distribution given the rest. This is checked against the target now and then.
-    The function may return a draw instead, made with torch's random functions, and unchecked.
+    The function may return a draw instead, which is not checked, and is made a chain at a time.
 
     Without `conditionals`, the sweep takes in each variable that needs none: one of at most 256
     states, by normalising over them an element at a time; a `HierarchicalNormal`'s precision; the
@@ -79,7 +82,13 @@ class Gibbs(Kernel):
         return names
 
     def init(self, target: View, position: Tensor, *, seed: int = 0, warmup: int = 0) -> _State:
-        return _State(position, 0)
+        with Randomness(seed, position.device).lent():
+            drawing = [
+                name
+                for name, function in (self.conditionals or {}).items()
+                if not conditionals.gives_distribution(target, position, name, function)
+            ]
+        return _State(position, 0, drawing)
 
     def refresh(self, target: View, state: _State) -> _State:
         return state
@@ -87,24 +96,24 @@ class Gibbs(Kernel):
     def step(
         self, target: View, state: _State, tuning: Tuning, randomness: Randomness
     ) -> tuple[_State, Info]:
-        position, sweeps = state
+        position, sweeps, drawing = state
         problem = target.problem
         names, known = self.moves(problem, target.space), self.conditionals or problem.conditionals
         for name in (names[turn] for turn in scan(len(names), self.order, randomness)):
             if name in known:
-                before = position
+                update, has_density = (target, position, name, known[name]), name not in drawing
                 with randomness.lent():
-                    position = conditionals.redrawn(target, before, name, known[name], self._draw)
-                if self.conditionals and sweeps & (sweeps - 1) == 0:
-                    conditionals.check(target, before, position, name, known[name])
+                    position = conditionals.redrawn(*update, self._draw, vectorise=has_density)
+                    if self.conditionals and has_density and sweeps & (sweeps - 1) == 0:
+                        conditionals.check(*update)
             elif isinstance(problem, MarkovField):
                 position = problem.swept(position, randomness.key())
             else:
                 position = self._enumerated(target, position, name, randomness)
-        return _State(position, sweeps + 1), Info({})
+        return _State(position, sweeps + 1, drawing), Info({})
 
     def _draw(self, conditional: Distribution | Tensor, current: Tensor) -> Tensor:
-        return conditional.sample() if isinstance(conditional, Distribution) else conditional
+        return conditionals.plain_draw(conditional, current)
 
     def _enumerated(
         self, target: View, position: Tensor, name: str, randomness: Randomness

@@ -15,6 +15,7 @@ from torchmc.dynamics.randomness import Randomness
 from torchmc.kernels.kernel import Info, Kernel, TunedKernel, Tuning
 from torchmc.targets.priors import map_tensors, support
 from torchmc.targets.view import View
+from torchmc.tensors import on_copies
 
 
 @dataclass(frozen=True)
@@ -51,7 +52,7 @@ class MetropolisHastings(Kernel):
         return tested(state, proposal, correction.where(inside, -math.inf), randomness)
 
     def _at(self, position: Tensor) -> Distribution:
-        proposal = self.proposal(position)
+        proposal = on_copies(self.proposal, position)
         if not isinstance(proposal, Distribution):
             raise TypeError(f"proposal must return a distribution, got {type(proposal).__name__}")
         if proposal.batch_shape + proposal.event_shape == position.shape[1:]:
@@ -61,7 +62,7 @@ class MetropolisHastings(Kernel):
                 f"the proposal draws tensors of shape {list(shape)}, but the positions are "
                 f"{list(position.shape)}: [chains, dim]"
             )
-        return map_tensors(proposal, lambda _, tensor: tensor)  # A copy that does not validate.
+        return map_tensors(proposal, lambda _, t: t.detach())  # A copy that does not validate.
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -93,8 +94,8 @@ class RandomWalk(TunedKernel):
             noise = randomness.normal(state.position)
         else:
             noise = randomness.uniform(state.position).sub_(0.5).mul_(12**0.5)
-        there = state.position.addcmul(tuning.step_size, tuning.metric.push(noise))
-        proposal = target.evaluate(target.space.snapped(there), gradient=False)
+        move = target.space.snapped(tuning.step_size * tuning.metric.push(noise))
+        proposal = target.evaluate(state.position + move, gradient=False)
         return tested(state, proposal, 0.0, randomness)
 
 

@@ -3,12 +3,14 @@
 import math
 from collections.abc import Callable
 from dataclasses import KW_ONLY, dataclass
+from functools import partial
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 from torch.distributions import Distribution
 
+from torchmc.dynamics.jacobian import Jacobian, Map
 from torchmc.dynamics.point import Point
 from torchmc.dynamics.randomness import Randomness
 from torchmc.kernels.hastings import log_prob, tested
@@ -16,12 +18,11 @@ from torchmc.kernels.kernel import Info, Kernel, Tuning
 from torchmc.targets.priors import map_tensors, support
 from torchmc.targets.space import Space
 from torchmc.targets.view import View
+from torchmc.tensors import as_tensor, on_copies
 
-Map = Callable[[Tensor, Tensor], tuple[Tensor, Tensor]]
 Auxiliary = Distribution | Callable[[Tensor], Distribution]
 
-_LARGEST_JACOBIAN = 512
-_TRIALS = 16
+_TRIALS, _JACOBIAN_TRIALS = 16, 4
 
 
 class _Move(NamedTuple):
@@ -81,18 +82,7 @@ class InvertibleMap(Kernel):
                 if self.inverse is None
                 else "inverse(*map(x, v)) is not (x, v)"
             )
-        for move in moves if self.log_jacobian else ():
-            given = self._log_jacobian(move.x, move.v, target.space)
-            try:
-                found = self._differentiated(move.x, move.v, target.space)
-            except (ValueError, RuntimeError):  # That is why it was given.
-                break
-            wrong = move.returns & found.isfinite() & ~given.isclose(found, rtol=1e-3, atol=1e-2)
-            if wrong.any():
-                raise ValueError(
-                    f"log_jacobian gave {given[wrong][0]:.4g} where autograd finds "
-                    f"{found[wrong][0]:.4g}. It must count v as well as x."
-                )
+        self._check_jacobian(moves[:_JACOBIAN_TRIALS], target.space)
         return super().init(target, position)
 
     def refresh(self, target: View, state: Point) -> Point:
@@ -111,6 +101,22 @@ class InvertibleMap(Kernel):
             )
         return tested(state, target.evaluate(there, gradient=False), correction, randomness)
 
+    def _check_jacobian(self, moves: list[_Move], space: Space) -> None:
+        """Against finite differences, which must disagree on most moves to be believed."""
+        wrong = tried = 0
+        for move in moves:
+            used = self._log_jacobian(move.x, move.v, space)
+            estimates = self._jacobian(move.x, move.v, space).by_differences()
+            counts = move.returns & estimates.isfinite().any(0)
+            misses = counts & ~((estimates - used).abs() < 0.02 + 0.01 * estimates.abs()).any(0)
+            wrong, tried = wrong + int(misses.sum()), tried + int(counts.sum())
+        if 4 * wrong > 3 * tried:
+            raise ValueError(
+                "log_jacobian disagrees with finite differences. It must count v as well as x."
+                if self.log_jacobian
+                else "autograd cannot follow all of the map: give its log_jacobian="
+            )
+
     def _proposal(
         self, space: Space, x: Tensor, forward: bool, randomness: Randomness
     ) -> tuple[Tensor, Tensor]:
@@ -126,7 +132,7 @@ class InvertibleMap(Kernel):
         source = _at(auxiliaries[not forward], x)
         with randomness.lent():
             v = source.sample()
-        there, image = _applied(maps[not forward], x, v)
+        there, image = map(Tensor.detach, _applied(maps[not forward], x, v))
         # A user's functions need not be defined where the map has failed.
         landed = there.where(there.isfinite().all(-1, keepdim=True), x)
         again = _applied(maps[forward], landed, image)
@@ -136,46 +142,30 @@ class InvertibleMap(Kernel):
 
     def _log_jacobian(self, x: Tensor, v: Tensor, space: Space) -> Tensor:
         if self.log_jacobian is None:
-            return self._differentiated(x, v, space)
-        given = torch.as_tensor(self.log_jacobian(x, v), dtype=torch.float64, device=x.device)
+            return self._jacobian(x, v, space).by_autograd()
+        given = as_tensor(on_copies(self.log_jacobian, x, v)).detach().to(x.device, torch.float64)
         if given.numel() != len(x) and given.ndim:
             raise ValueError(f"log_jacobian must return [chains], got shape {list(given.shape)}")
         return given.reshape(-1).expand(len(x))
 
-    @torch.inference_mode(False)
-    @torch.enable_grad()
-    def _differentiated(self, x: Tensor, v: Tensor, space: Space) -> Tensor:
-        """Over the continuous numbers alone."""
+    def _jacobian(self, x: Tensor, v: Tensor, space: Space) -> Jacobian:
         real_v = not support(_at(self.auxiliary, x.nan_to_num())).is_discrete
-        real = torch.cat([~space.is_discrete, x.new_full((v[0].numel() * real_v,), True).bool()])
-        if len(columns := real.nonzero()[:, 0]) > _LARGEST_JACOBIAN:
-            raise ValueError(f"a map of over {_LARGEST_JACOBIAN} numbers needs its log_jacobian=")
-        if not len(columns):
-            return torch.zeros_like(x[:, 0], dtype=torch.float64)
-        inputs = x.clone().requires_grad_(), v.clone().requires_grad_(real_v)
-        outputs = _flat(_applied(self.map, *inputs)[: 1 + real_v])
-        if not outputs.requires_grad:
-            raise ValueError("autograd cannot follow the map: give its log_jacobian=")
-        rows = [
-            _flat(
-                torch.autograd.grad(total, inputs[: 1 + real_v], None, True, materialize_grads=True)
-            )
-            for total in outputs[:, columns].sum(0)
-        ]
-        return torch.stack(rows, dim=1)[..., columns].double().slogdet().logabsdet
+        return Jacobian(partial(_applied, self.map), x, v, ~space.is_discrete, real_v)
 
 
 def _at(auxiliary: Auxiliary, x: Tensor) -> Distribution:
     """The distribution of all the chains' v."""
     if isinstance(auxiliary, Distribution):
         given = auxiliary.expand((len(x), *auxiliary.batch_shape))
-    elif not isinstance(given := auxiliary(x), Distribution) or given.batch_shape[:1] != (len(x),):
+    elif not isinstance(given := on_copies(auxiliary, x), Distribution) or given.batch_shape[
+        :1
+    ] != (len(x),):
         raise TypeError(f"auxiliary must return a distribution of [chains, …], got {given!r}")
-    return map_tensors(given, lambda _, t: t.to(x if t.is_floating_point() else x.device))
+    return map_tensors(given, lambda _, t: t.detach().to(x if t.is_floating_point() else x.device))
 
 
 def _applied(function: Map, x: Tensor, v: Tensor) -> tuple[Tensor, Tensor]:
-    result = function(x.clone(), v.clone())
+    result = on_copies(function, x, v)
     shapes = [getattr(part, "shape", None) for part in result]
     if not isinstance(result, tuple | list) or shapes != [x.shape, v.shape]:
         raise ValueError(
@@ -185,11 +175,7 @@ def _applied(function: Map, x: Tensor, v: Tensor) -> tuple[Tensor, Tensor]:
     return result[0].to(x), result[1].to(v)
 
 
-def _flat(parts: tuple[Tensor, ...]) -> Tensor:
-    return torch.cat([part.reshape(len(part), -1) for part in parts], dim=1)
-
-
 def _close(found: Tensor, expected: Tensor, image: Tensor) -> Tensor:
     """To rounding, which goes by the larger of a value and its image."""
-    found, expected, image = (_flat((t,)).double() for t in (found, expected, image))
+    found, expected, image = (t.reshape(len(t), -1).double() for t in (found, expected, image))
     return ((found - expected).abs() <= 1e-4 * (expected.abs() + image.abs()) + 1e-6).all(-1)

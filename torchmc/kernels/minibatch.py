@@ -16,12 +16,19 @@ from torchmc.optim.minibatch import MinibatchSampler
 from torchmc.targets.view import View
 
 
+class _Center(NamedTuple):
+    """It keeps the view that it was made in, so another block's move leaves it unbiased."""
+
+    view: View
+    point: Point
+
+
 class _State(NamedTuple):
     """`sampler` holds a [chains, size] tensor for each name, and moves them in place."""
 
     position: Tensor
     sampler: MinibatchSampler
-    center: Point | None
+    center: _Center | None
     warmup: int
 
 
@@ -65,9 +72,10 @@ class _Minibatch(Kernel):
         )
         center = None
         if self.center is not None:
-            center = target.evaluate(space.unconstrain(self.center).repeat(len(position), 1))
+            given = space.unconstrain(self.center).repeat(len(position), 1)
+            center = _Center(target, target.evaluate(given))
         elif self.recenter is not None:
-            center = target.evaluate(position)
+            center = _Center(target, target.evaluate(position))
         return _State(position, sampler, center, warmup)
 
     def refresh(self, target: View, state: _State) -> _State:
@@ -75,14 +83,14 @@ class _Minibatch(Kernel):
         with torch.no_grad():
             pieces = state.position.split(target.space.sizes, dim=1)
             torch._foreach_copy_(state.sampler.param_groups[0]["params"], pieces)
-        return state._replace(center=state.center and target.evaluate(state.center.position))
+        return state
 
     def step(
         self, target: View, state: _State, tuning: Tuning, randomness: Randomness
     ) -> tuple[_State, Info]:
         position, sampler, center, warmup = state
         if self.recenter and sampler.steps and sampler.steps % self.recenter == 0:
-            center = target.evaluate(position)
+            center = _Center(target, target.evaluate(position))
         parts = sampler.param_groups[0]["params"]
         gradient = self._loss_gradient(target, position, center, randomness)
         for part, piece in zip(parts, gradient.split(target.space.sizes, 1), strict=True):
@@ -94,7 +102,7 @@ class _Minibatch(Kernel):
             return _State(torch.cat(parts, dim=1), sampler, center, warmup), Info({})
 
     def _loss_gradient(
-        self, target: View, position: Tensor, center: Point | None, randomness: Randomness
+        self, target: View, position: Tensor, center: _Center | None, randomness: Randomness
     ) -> Tensor:
         """An unbiased estimate of ∇U/N."""
         data, rows = target.problem.table(), int(self.batch_size)
@@ -105,8 +113,8 @@ class _Minibatch(Kernel):
         gradient = target.part(position, batch, *weights, per_chain=True).gradient
         if center is None:
             return gradient
-        noisy = target.part(center.position, batch, *weights, per_chain=True).gradient
-        return (gradient - noisy).sub_(center.gradient, alpha=1 / data.size)
+        noisy = center.view.part(center.point.position, batch, *weights, per_chain=True).gradient
+        return (gradient - noisy).sub_(center.point.gradient, alpha=1 / data.size)
 
     def _options(self, warmup: int) -> dict[str, Any]:
         return {}

@@ -49,12 +49,14 @@ class Slice(TunedKernel):
         self, target: View, state: Point, tuning: Tuning, randomness: Randomness
     ) -> tuple[Point, Info]:
         space, position, height = target.space, state.position, state.log_density
+        direction = offset = torch.zeros_like(position)
         if space.ranges:  # A whole number stands for all the real ones that round to it.
-            position = position + (randomness.uniform(position) - 0.5) * space.is_discrete
-        direction, steps = position, 0
+            offset = (randomness.uniform(position) - 0.5) * space.is_discrete
+        steps = 0
 
         def heights(at: Tensor) -> Tensor:
-            there = space.snapped(position.addcmul(at.unsqueeze(-1), direction))
+            # The offset is rounded apart, as a large whole number has no digits left for it.
+            there = position + space.snapped(offset.addcmul(at.unsqueeze(-1), direction))
             return target.evaluate(there, gradient=False).log_density
 
         for axis in range(space.dim):
@@ -66,8 +68,8 @@ class Slice(TunedKernel):
             leftward = (randomness.uniform(height) * self.max_steps).floor_()
             high = curve.stepped_out(low + 1, 1, self.max_steps - 1 - leftward)
             at, height = curve.shrunk(curve.stepped_out(low, -1, leftward), high)
-            position, steps = position.addcmul(at.unsqueeze(-1), direction), steps + curve.calls
-        return Point(space.snapped(position), height, state.gradient), _info(height, steps)
+            offset, steps = offset.addcmul(at.unsqueeze(-1), direction), steps + curve.calls
+        return Point(position + space.snapped(offset), height, state.gradient), _info(height, steps)
 
 
 @dataclass(frozen=True)
@@ -124,7 +126,8 @@ class EllipticalSlice(Kernel):
                 f"EllipticalSlice needs prior=, a Gaussian of the position: {space.names} do not "
                 "all have a Normal prior of their own"
             )
-        if not priors.fits(prior, torch.Size([space.dim])):
+        shape = torch.Size([space.dim])
+        if not priors.fits(prior, shape) or prior.event_shape not in ((), shape):
             raise ValueError(
                 f"the prior has shape {list(prior.batch_shape + prior.event_shape)}, but a "
                 f"position is {space.names} flattened, of shape [{space.dim}]"

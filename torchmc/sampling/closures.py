@@ -10,12 +10,13 @@ from torch.distributions import Distribution, Normal
 from torchmc.errors import SamplingError
 from torchmc.optim.groups import Group, refuse_unused_in_loss
 from torchmc.optim.precisions import Precisions
+from torchmc.targets.constraints import transform_for
 from torchmc.targets.data import Batch
 from torchmc.targets.hierarchy import SUFFIX, HierarchicalNormal
 from torchmc.targets.precision import check_resolution
 from torchmc.targets.priors import JointPrior
 from torchmc.targets.problem import Problem
-from torchmc.targets.space import Space, Values, transform_for
+from torchmc.targets.space import Space, Values
 from torchmc.tensors import as_tensor
 
 Closure = Callable[[], Any]

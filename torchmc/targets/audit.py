@@ -25,6 +25,11 @@ def audit(
     problem, eps = target.problem, torch.finfo(position.dtype).eps
     with target.plainly():
         first, second = (target.evaluate(position, gradient).log_density for _ in range(2))
+    if not first.isfinite().all() and not before.isfinite().all():
+        raise SamplingError(
+            "a chain has reached a point whose log density is not finite. Check that each "
+            "conditional stays within the target's support, or use float64."
+        )
     # Sums on a GPU are not in a fixed order, and those of a traced graph are in another one.
     rounding = 16 * eps * (1 + first.abs())
     _require_close(first, second, rounding, problem.remedy_for_noise)

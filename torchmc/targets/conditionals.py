@@ -1,9 +1,8 @@
 """Runs a variable's conditional, which is written for one point, on every chain."""
 
-import math
 from collections.abc import Callable
-from contextlib import suppress
 
+import torch
 from torch import Tensor
 from torch.distributions import Distribution
 
@@ -12,14 +11,27 @@ from torchmc.targets import priors
 from torchmc.targets.problem import ConditionalFunction
 from torchmc.targets.space import Values
 from torchmc.targets.view import View
-from torchmc.tensors import as_tensor, by_row
+from torchmc.tensors import as_tensor, by_row, on_copies
 
 Draw = Callable[[Distribution | Tensor, Tensor], Tensor]
 """From what a conditional returned, and the current value, to the next."""
 
 
+def gives_distribution(
+    target: View, position: Tensor, name: str, function: ConditionalFunction
+) -> bool:
+    """Or else draws, which may come from numpy, and must then be made a chain at a time."""
+    values, _ = target.problem.space.constrain(target.whole(position)[0])
+    return isinstance(_called(function, values, name), Distribution)
+
+
 def redrawn(
-    target: View, position: Tensor, name: str, function: ConditionalFunction, draw: Draw
+    target: View,
+    position: Tensor,
+    name: str,
+    function: ConditionalFunction,
+    draw: Draw,
+    vectorise: bool = True,
 ) -> Tensor:
     """The positions, with a new value of one variable."""
     space = target.problem.space
@@ -28,7 +40,8 @@ def redrawn(
         values, _ = space.constrain(row)
         return space.free(name, draw(_called(function, values, name), values[name]))
 
-    free = by_row(one, target.whole(position))
+    rows = target.whole(position)
+    free = by_row(one, rows) if vectorise else torch.stack([*map(one, rows)])
     if not free.isfinite().all():
         raise SamplingError(
             f"the conditional of {name!r} drew a value that is not finite, or is outside the "
@@ -39,39 +52,42 @@ def redrawn(
     return position
 
 
-def check(
-    target: View, before: Tensor, after: Tensor, name: str, function: ConditionalFunction
-) -> None:
-    """Raise unless the conditional's density and the target's changed by the same factor."""
+def check(target: View, position: Tensor, name: str, function: ConditionalFunction) -> None:
+    """Raise unless two draws differ in the conditional's density as they do in the target's.
+
+    The current value would not do for one: it may lie where torch clamps a probability.
+    """
     space = target.problem.space
+    pair = [redrawn(target, position, name, function, plain_draw) for _ in range(2)]
 
-    def claimed(first: Tensor, second: Tensor) -> Tensor:
-        (old, old_jacobian), (new, new_jacobian) = space.constrain(first), space.constrain(second)
-        if isinstance(given := _called(function, old, name), Distribution):
-            given = priors.map_tensors(given, lambda _, tensor: _precise(tensor))
-            with suppress(NotImplementedError):
-                heights = [given.log_prob(values[name].double()).sum() for values in (old, new)]
-                return heights[1] - heights[0] + new_jacobian - old_jacobian
-        return first.new_full((), math.nan)
+    def claimed(row: Tensor) -> Tensor:
+        values, log_jacobian = space.constrain(row)
+        given = priors.map_tensors(_called(function, values, name), lambda _, t: _precise(t))
+        return given.log_prob(values[name].double()).sum() + log_jacobian
 
-    expected = by_row(claimed, target.whole(before), target.whole(after))
-    if expected.isnan().all():
+    try:
+        expected = torch.sub(*(by_row(claimed, target.whole(drawn)) for drawn in pair))
+    except NotImplementedError:  # A user's own distribution need only `sample`.
         return
-    old, new = (target.evaluate(p, gradient=False).log_density for p in (before, after))
-    # The target's value may well have been summed in float32.
-    allowed = 0.05 + 3e-5 * old.abs() + 1e-3 * expected.abs()
-    if (wrong := (new - old - expected).abs() > allowed).any():
+    first, second = (target.evaluate(drawn, gradient=False).log_density for drawn in pair)
+    allowed = 0.05 + 256 * torch.finfo(space.dtype).eps * first.abs() + 1e-3 * expected.abs()
+    if (wrong := (first - second - expected).abs() > allowed).any():
         raise SamplingError(
-            f"the conditional of {name!r} is not the target's: over one update, its log density "
-            f"changed by {expected[wrong][0]:.4g} and the target's by {(new - old)[wrong][0]:.4g}. "
-            "Check its formula, and that it is the joint distribution of all the variable's "
-            "elements. To draw from something else on purpose, return its .sample()."
+            f"the conditional of {name!r} is not the target's: between two draws, its log density "
+            f"changed by {expected[wrong][0]:.4g} and the target's by "
+            f"{(first - second)[wrong][0]:.4g}. Check its formula, and that it is the joint "
+            "distribution of all the variable's elements. If the cause is rounding, use float64. "
+            "To draw from something else on purpose, return its .sample()."
         )
+
+
+def plain_draw(conditional: Distribution | Tensor, current: Tensor) -> Tensor:
+    return conditional.sample() if isinstance(conditional, Distribution) else conditional
 
 
 def _called(function: ConditionalFunction, values: Values, name: str) -> Distribution | Tensor:
     shape = values[name].shape
-    given = function({key: value.clone() for key, value in values.items()})
+    given = on_copies(function, values)
     if not isinstance(given, Distribution):
         return as_tensor(given)
     if given.batch_shape + given.event_shape != shape and priors.fits(given, shape):

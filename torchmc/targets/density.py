@@ -6,10 +6,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from torchmc.targets.constraints import range_for, transform_for
 from torchmc.targets.data import Batch
 from torchmc.targets.precision import check_resolution
 from torchmc.targets.problem import Problem
-from torchmc.targets.space import Space, Values, range_for, transform_for
+from torchmc.targets.space import Space, Values
 from torchmc.tensors import as_tensor, widened
 
 

@@ -12,12 +12,13 @@ from torch.distributions import Distribution, Gamma, Normal
 from torchmc import arguments
 from torchmc.likelihoods import Gaussian, as_likelihood
 from torchmc.targets import priors
+from torchmc.targets.constraints import transform_for
 from torchmc.targets.data import Batch, Data, read
 from torchmc.targets.hierarchy import SUFFIX, HierarchicalNormal
 from torchmc.targets.lending import borrowed, evaluating, named_tensors
 from torchmc.targets.patterns import assigned_priors, chosen_parameters
 from torchmc.targets.problem import Conditionals, Problem
-from torchmc.targets.space import Space, Values, transform_for
+from torchmc.targets.space import Space, Values
 from torchmc.tensors import as_tensor, spaced, widened, working_dtype
 
 NOISE = "noise_std"

@@ -8,50 +8,12 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.distributions import Transform, biject_to, constraints
+from torch.distributions import Transform
 
-from torchmc.targets.priors import is_real
+from torchmc.targets.constraints import Range
 from torchmc.tensors import as_tensor, by_row, working_dtype
 
 Values = dict[str, Tensor]
-Range = tuple[Any, Any]
-"""The least and the greatest value of a discrete variable, as numbers or tensors."""
-
-
-def range_for(name: str, constraint: Any) -> Range | None:
-    """None unless the constraint is to whole numbers."""
-    if not isinstance(constraint, constraints.Constraint) or not constraint.is_discrete:
-        return None
-    if isinstance(constraint, constraints.independent):
-        return range_for(name, constraint.base_constraint)
-    if isinstance(constraint, type(constraints.boolean)):
-        return 0, 1
-    bounds = vars(constraint)
-    if constraint.event_dim or "lower_bound" not in bounds:
-        raise ValueError(
-            f"{name!r} is constrained to {constraint}. A discrete variable needs boolean, "
-            "integer_interval, nonnegative_integer or positive_integer."
-        )
-    return bounds["lower_bound"], bounds.get("upper_bound", math.inf)
-
-
-def transform_for(name: str, constraint: Any) -> Transform | None:
-    """The map from real numbers onto a constraint, or None if they satisfy it already."""
-    if isinstance(constraint, Transform):
-        return constraint
-    if not isinstance(constraint, constraints.Constraint):
-        raise TypeError(f"{name!r} needs a torch constraint or Transform, got {constraint!r}")
-    if is_real(constraint):
-        return None
-    if isinstance(constraint, constraints.MixtureSameFamilyConstraint):
-        constraint = constraint.base_constraint
-    try:
-        return biject_to(constraint)
-    except NotImplementedError:
-        raise ValueError(
-            f"{name!r} is constrained to {constraint}, which torch cannot reach by a bijection "
-            "from real numbers. Give a Transform. Only a Density can have discrete variables."
-        ) from None
 
 
 class Space:
