@@ -51,6 +51,16 @@ def test_the_product_is_right_in_any_layout(seed, rows, inner, columns):
             assert (found - expected).abs().max() < 200 * torch.finfo(dtype).eps
 
 
+@pytest.mark.parametrize(
+    ("rows", "inner", "columns"), [(24, 1, 4097), (513, 31, 133), (24, 4097, 1)]
+)
+def test_the_product_at_extreme_shapes_writes_only_its_result(rows, inner, columns):
+    units, matrix = torch.rand(rows, inner).round(), torch.randint(9, (inner, columns)).float()
+    guarded = torch.zeros(3, rows, columns)
+    assert CPU.add_product(guarded[1], units, matrix).equal(units @ matrix)
+    assert not guarded[::2].any()
+
+
 def test_a_binary_product_takes_the_tables(monkeypatch):
     monkeypatch.delattr(Units, "add_product")
     total = CPU.add_product(torch.zeros(32, 64), torch.ones(32, 64), torch.ones(64, 64))

@@ -137,6 +137,29 @@ def test_any_form_of_the_input_gives_the_same_result():
     assert rbm.gibbs(v[:0]).shape == (0, 6)
 
 
+def test_a_hole_may_be_nan_and_a_mask_flat_or_an_image():
+    rbm, v, known = small(), torch.rand(5, 6).round(), torch.arange(6) < 3
+    expected = rbm.gibbs(v.where(known, 0.5), clamp=known, seed=0)
+    holed = v.where(known, math.nan)
+    assert rbm.gibbs(holed, clamp=known.view(2, 3).numpy(), seed=0).equal(expected)
+    assert rbm.gibbs(holed.view(5, 2, 3), clamp=known, seed=0).view(5, 6).equal(expected)
+
+
+@pytest.mark.parametrize("kind", ["bernoulli", "gaussian"])
+def test_jumps_alone_reach_the_hidden_units_distribution(kind, device):
+    rbm, h = small(3, 4, kind, device=device), all_states(4)
+    if kind == "gaussian":
+        rbm.weight *= 0.5
+        inputs = h @ rbm.weight.double().cpu() + rbm.visible_bias.cpu()
+        expected = inputs.square().sum(1) / 2 + h @ rbm.hidden_bias.double().cpu()
+    else:
+        expected = joint(rbm).logsumexp(0)
+    layers, hidden = rbm._layers(0), torch.zeros(20_000, 4, device=device)
+    for _ in range(100):
+        hidden = layers.jump(hidden, torch.eye(3, device=device))
+    assert_drawn_from(hidden, expected)
+
+
 def test_a_seed_or_the_global_generator_fixes_the_draws():
     rbm = small()
     state = torch.get_rng_state()
@@ -171,6 +194,9 @@ PIXELS = np.arange(256, dtype=np.uint8).reshape(64, 4)
         (lambda: RBM(4, 3).loss(PIXELS), "Divide pixels by 255"),
         (lambda: RBM(4, 3)(-np.ones(4)), "from 0 to 1"),
         (lambda: RBM(4, 3)(np.ones(5)), r"\[\.\.\., 4\]"),
+        (lambda: RBM(64, 3)(np.ones((2, 32))), r"\[\.\.\., 64\]"),
+        (lambda: run(RBM(4, 3), compile=True), "compile"),
+        (lambda: run(RBM(2, 3, "gaussian").as_target([1, 2], [1, 0]), "nuts"), "gibbs"),
         (lambda: RBM(4, 3).free_energy(np.full(4, np.nan)), "NaN"),
         (lambda: RBM(4, 3).energy(np.ones(4), np.ones(4)), "h must"),
         (lambda: RBM(4, 3).gibbs(np.ones(4), clamp=[0, 1, 2, 3]), "mask"),

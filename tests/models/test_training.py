@@ -1,9 +1,11 @@
 import copy
+import math
 
+import numpy as np
 import pytest
 import torch
 from sklearn.datasets import load_digits
-from torch.utils.data import DataLoader, TensorDataset
+from torch.utils.data import DataLoader, IterableDataset, TensorDataset
 
 import torchmc
 from tests.models.exact import all_states
@@ -109,6 +111,7 @@ def test_any_form_of_the_data_gives_the_same_model():
 
     for form in (data.bool().numpy(), data.double().view(100, 1, 2, 4), data.long().tolist()):
         assert weight(form).equal(weight(data))
+    assert weight((data.to_sparse(), torch.arange(100))).equal(weight(data))
     labelled = TensorDataset(data, torch.arange(100))
     assert weight(labelled).equal(weight(TensorDataset(data)))
     assert weight(DataLoader(labelled, 30)).equal(weight(DataLoader(data, 30)))
@@ -122,21 +125,73 @@ def test_grey_values_are_probabilities():
     torch.testing.assert_close(drawn.mean(0), grey[0], atol=0.02, rtol=0)
 
 
-def test_gaussian_units_learn_two_clusters(device):
-    data = 50 + 10 * (torch.randn(2000, 3) + torch.randn(2000, 1).sign())
-    rbm = fit(RBM(3, 4, "gaussian", std=10, device=device), data)
-    parts = torch.distributions.Normal(torch.tensor([[40.0], [60.0]]), 10).log_prob(data[:, None])
-    assert score(rbm, data) > parts.sum(-1).exp().mean(-1).log().mean() - 0.1
+@pytest.mark.parametrize("std", [10, None])
+def test_gaussian_units_learn_two_clusters(std, device):
+    data = 500 + 10 * (torch.randn(2000, 3) + torch.randn(2000, 1).sign())
+    rbm = fit(RBM(3, 4, "gaussian", std=std, device=device), data)
+    parts = torch.distributions.Normal(torch.tensor([[490.0], [510.0]]), 10).log_prob(data[:, None])
+    truth = parts.sum(-1).exp().mean(-1).log().mean()
+    if std:
+        assert score(rbm, data) > truth - 0.1
+    else:  # Each unit's noise is then as wide as its data, but the correlation is learnt.
+        torch.testing.assert_close(rbm.std.cpu(), data.std(0), rtol=1e-3, atol=0)
+        assert score(rbm, data) > -3 * (0.5 * math.log(math.tau * 200) + 0.5) + 0.1
+
+
+def test_wide_correlated_gaussian_data_does_not_diverge():
+    data = torch.randn(640, 3) @ torch.randn(3, 1000) + 0.5 * torch.randn(640, 1000)
+    rbm = fit(RBM(1000, 256, "gaussian"), data, epochs=50)
+    assert (rbm.gibbs(data, mean=True) - data).square().mean() < 0.25 * data.square().mean()
 
 
 def test_unscaled_data_is_reported_and_a_divergence_changes_nothing():
     rbm = RBM(3, 4, "gaussian")
     before = copy.deepcopy(rbm.state_dict())
     with pytest.raises(torchmc.SamplingError, match="lower lr"):
-        fit(rbm, 3 * torch.randn(640, 3), lr=50, epochs=10)
+        fit(rbm, 3 * torch.randn(640, 3), lr=50, epochs=10**6)
     torch.testing.assert_close(rbm.state_dict(), before)
-    with pytest.warns(torchmc.SamplingWarning, match="Standardise"):
-        fit(rbm, 255 * torch.rand(100, 3), epochs=1)
+    with pytest.warns(torchmc.SamplingWarning, match="another std="):
+        fit(RBM(3, 4, "gaussian", std=1), torch.randn(100, 3) * torch.tensor([1, 1, 4]), epochs=1)
+
+
+def test_modes_that_gibbs_cannot_cross_get_their_shares():
+    shares, patterns = torch.tensor([0.6, 0.3, 0.1]), torch.rand(3, 100).round()
+    data = (patterns[shares.multinomial(3000, True)] != (torch.rand(3000, 100) < 0.05)).float()
+    rbm = fit(RBM(100, 12), data)
+    truth = 100 * (0.05 * math.log(0.05) + 0.95 * math.log(0.95)) + shares @ shares.log()
+    assert score(rbm, data) > truth - 1
+    found = torch.cdist(rbm.generate(2000), patterns).argmin(1).bincount() / 2000
+    torch.testing.assert_close(found, shares, atol=0.1, rtol=0)
+    with pytest.warns(torchmc.SamplingWarning, match="R-hat"):
+        torchmc.sample(rbm, chains=8, warmup=50, draws=100, progress=False)
+
+
+def test_a_validation_loss_leaves_the_chains_alone():
+    first = RBM(8, 3)
+    first.loss(PATTERNS)
+    second = copy.deepcopy(first)
+    with torch.no_grad():
+        second.loss(noisy_patterns()[0])
+    second.eval().loss(noisy_patterns()[0])
+    assert first.loss(PATTERNS, seed=0) == second.train().loss(PATTERNS, seed=0)
+
+
+def test_autocast_and_a_memory_map_change_nothing(tmp_path):
+    data, start = noisy_patterns(100)[0], RBM(8, 3)
+    np.save(tmp_path / "data.npy", data)
+    expected = fit(copy.deepcopy(start), data, epochs=9)
+    with torch.autocast("cpu", torch.bfloat16):
+        found = fit(start, np.load(tmp_path / "data.npy", mmap_mode="r"), epochs=9)
+        scores = found.pseudo_likelihood(data), found.generate(5, 20, seed=0)
+    assert scores[0].equal(expected.pseudo_likelihood(data))
+    assert scores[1].equal(expected.generate(5, 20, seed=0))
+
+
+class Once(IterableDataset):
+    rows = iter(torch.ones(5, 4))
+
+    def __iter__(self):
+        return self.rows
 
 
 def test_an_interrupt_keeps_the_training_and_the_bar_shows(capsys):
@@ -161,10 +216,13 @@ def test_an_interrupt_keeps_the_training_and_the_bar_shows(capsys):
     [
         (torch.ones(0, 4), {}, "no rows"),
         (torch.ones(4), {}, "rows"),
+        (Once(), {}, "only once"),
+        (DataLoader(torch.ones(3, 4), 2, drop_last=True), {}, "drop_last=False"),
+        (DataLoader([{"image": torch.ones(4)}]), {}, "image"),
         (torch.ones(3, 4), {"lr": 0}, "lr"),
         (DataLoader(torch.ones(3, 4)), {"batch_size": 2}, "its own batch_size"),
     ],
 )
 def test_bad_arguments_are_refused(data, options, message):
-    with pytest.raises(ValueError, match=message):
+    with pytest.raises((ValueError, TypeError), match=message):
         fit(RBM(4, 2), data, **options)

@@ -70,7 +70,7 @@ class MarkovChain:
         if not self._recurrent.any():
             raise ValueError(
                 "the invariant distribution is not unique: the chain has several sets of states "
-                "that it never leaves"
+                "that it never leaves. To check detailed balance, give the distribution."
             )
         table = self._table[np.ix_(self._recurrent, self._recurrent)]
         for last in range(len(table) - 1, 0, -1):

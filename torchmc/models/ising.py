@@ -1,9 +1,9 @@
 """The Ising model on a rectangular lattice."""
 
 import math
-from collections.abc import Sequence
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -35,7 +35,7 @@ class Ising(MarkovField):
 
     def __init__(
         self,
-        shape: int | Sequence[int],
+        shape: Any,
         temperature: float,
         *,
         coupling: float = 1.0,
@@ -44,7 +44,7 @@ class Ising(MarkovField):
         periodic: bool = True,
         device: torch.device | str | None = None,
     ) -> None:
-        sides = shape if isinstance(shape, Sequence) else (shape, shape)
+        sides = [*shape] if np.ndim(shape) else (shape, shape)
         if len(sides) != 2:
             raise ValueError(f"shape must be (rows, columns), or (1, n) for a chain; got {shape!r}")
         rows, columns = (arguments.whole("a side", side, at_least=1) for side in sides)

@@ -6,7 +6,10 @@ import torch
 from torch import Tensor
 
 from torchmc.backends import normal_like, units_for
+from torchmc.models.energies import Energies, softplus
 
+JUMP_INTERVAL = 8
+_SCOUTS, _SCOUTING_STEPS = 256, 20
 _MANY_STEPS = 16
 """So many repay a copy of the weights in the layout that the upward product prefers."""
 
@@ -24,6 +27,10 @@ class Layers:
         self.gaussian, self.units = gaussian, units_for(weight.device)
         self._upward = weight.T
         self._key, self._steps = key, itertools.count()
+
+    def are_finite(self) -> bool:
+        tensors = self.weight, self.visible_bias, self.hidden_bias
+        return all(tensor.square().sum().isfinite() for tensor in tensors)
 
     def up(self, visible: Tensor) -> Tensor:
         """The hidden units' logits."""
@@ -44,8 +51,34 @@ class Layers:
         return self._drawn(self.down(hidden))
 
     def starts(self, chains: int) -> Tensor:
-        """Visible units, under their biases alone."""
-        return self._drawn(self.visible_bias.repeat(chains, 1))
+        """Visible units given random hidden ones, which lie in the basins of many modes."""
+        return self.visible(self.switch(self.weight.new_zeros(chains, len(self.weight))))
+
+    def generate(self, count: int, steps: int, mean: bool) -> Tensor:
+        """Chains that jump among the modes which some scouts have found."""
+        self._upward = self._upward.contiguous()
+        visible = self.starts(count)
+        jumps, rest = divmod(steps - 1, JUMP_INTERVAL)
+        guides = self.gibbs(self.starts(_SCOUTS), _SCOUTING_STEPS) if jumps else visible
+        for _ in range(jumps):
+            hidden = self.jump(self.hidden(visible), guides)
+            visible = self.gibbs(self.visible(hidden), JUMP_INTERVAL - 1)
+        return self.gibbs(visible, rest + 1, mean=mean)
+
+    def jump(self, hidden: Tensor, guides: Tensor) -> Tensor:
+        """A Metropolis-Hastings move between modes, which Gibbs sampling seldom crosses.
+
+        Each chain is offered hidden units drawn given one of the visible `guides`, at random. So
+        chains are shared out among the guides' modes in proportion to the mass of each.
+        """
+        logits, count = self.up(guides), len(hidden)
+        choice, test = torch.special.ndtr(self._noise(logits.new_empty(2, count)).double())
+        picks = (choice * len(guides)).long()
+        both = torch.cat([hidden, self.switch(logits[picks])])
+        offered = torch.addmm(-softplus(logits).sum(1), both, logits.T).logsumexp(1)
+        energies = Energies(self.weight, self.visible_bias, self.hidden_bias, self.gaussian)
+        before, after = (energies.hidden_free(both) + offered).split(count)
+        return both[count:].where((test.log() < before - after).unsqueeze(1), hidden)
 
     def observed(self, data: Tensor) -> Tensor:
         """A Bernoulli unit's value is the probability that it is on, and is drawn as such."""
@@ -72,11 +105,10 @@ class Layers:
         return visible
 
     def _drawn(self, inputs: Tensor) -> Tensor:
-        if not self.gaussian:
-            return self.switch(inputs)
-        if inputs.numel():
-            inputs += normal_like([inputs], [0], self._key, next(self._steps))[0]
-        return inputs
+        return inputs.add_(self._noise(inputs)) if self.gaussian else self.switch(inputs)
+
+    def _noise(self, like: Tensor) -> Tensor:
+        return normal_like([like], [0], self._key, next(self._steps))[0] if like.numel() else like
 
     def _affine(self, units: Tensor, matrix: Tensor, bias: Tensor) -> Tensor:
         total = units.new_empty(len(units), len(bias)).copy_(bias)

@@ -1,21 +1,18 @@
 """The restricted Boltzmann machine."""
 
-import warnings
 from typing import Any, Literal, Self
 
 import torch
 from torch import Tensor, nn
 
 from torchmc import arguments
-from torchmc.errors import SamplingError, SamplingWarning
-from torchmc.models import training
+from torchmc.errors import SamplingError
+from torchmc.models import inputs, training
 from torchmc.models.energies import Energies
+from torchmc.models.examples import Examples
 from torchmc.models.layers import Layers
 from torchmc.models.visible import VisibleUnits
 from torchmc.tensors import as_tensor, broadcast, widened, working_dtype
-
-_SPREADS = (0.5, 10.0)
-"""Those of the data that Gaussian units can fit, as multiples of their `std`."""
 
 
 class RBM(nn.Module):
@@ -29,7 +26,8 @@ class RBM(nn.Module):
 
     Args:
         visible: the kind of the visible units.
-        std: that of Gaussian units given the hidden ones: a number, or one for each. By default, 1.
+        std: that of Gaussian units given the hidden ones: a number, or one for each. Left out,
+            it is 1 until the first `fit`, which sets it to each unit's in the data.
     """
 
     std: Tensor | None
@@ -53,10 +51,12 @@ class RBM(nn.Module):
         self.weight = nn.Parameter(weight * (0.5 / sum(weight.shape) ** 0.5))
         self.visible_bias = nn.Parameter(weight.new_zeros(self.n_visible))
         self.hidden_bias = nn.Parameter(weight.new_zeros(self.n_hidden))
+        self._takes_std = visible == "gaussian" and std is None
         if visible == "gaussian":
             std = broadcast("std", 1 if std is None else std, self.visible_bias.shape)
-            if not ((std := std.to(weight, copy=True)).isfinite() & (std > 0)).all():
+            if not (std.isfinite() & (std > 0)).all():
                 raise ValueError("std must be finite and above 0")
+            std = std.to(weight, copy=True)
         elif std is not None:
             raise ValueError("std is for visible='gaussian'")
         self.register_buffer("std", std)
@@ -95,7 +95,8 @@ class RBM(nn.Module):
             raise ValueError(
                 "the pseudo-likelihood is for Bernoulli units that are 0 or 1: round grey values"
             )
-        return self._energies().pseudo_likelihood(rows).view(lead)
+        with self._full_precision():
+            return self._energies().pseudo_likelihood(rows).view(lead)
 
     @torch.no_grad()
     def gibbs(
@@ -110,12 +111,12 @@ class RBM(nn.Module):
         """Each example is a chain: draw h given v, then v given h, `steps` times.
 
         Args:
-            clamp: a mask that broadcasts to `v`, true for the units to hold as they are.
+            clamp: a mask that broadcasts to `v`, true for the units to hold as they are. The
+                others may be NaN.
             mean: return the last mean of v given h, in place of a draw, as suits a picture.
         """
         v, steps = as_tensor(v), arguments.whole("steps", steps, at_least=0)
-        rows, _ = self._read(v)
-        mask = None if clamp is None else self._mask(clamp, v.shape)
+        rows, mask = (self._read(v)[0], None) if clamp is None else self._held(v, clamp)
         moved = self._layers(seed).gibbs(rows, steps, mask, mean) if steps else rows.clone()
         if self.std is not None:
             moved = (moved * self.std).view(v.shape)
@@ -126,10 +127,11 @@ class RBM(nn.Module):
     def generate(
         self, count: int, steps: int = 1000, *, mean: bool = False, seed: int | None = None
     ) -> Tensor:
-        """The ends of `count` Gibbs chains that start from the visible biases alone."""
+        """The ends of `count` Gibbs chains, which start far apart and jump between modes."""
         count = arguments.whole("count", count, at_least=1)
         steps, layers = arguments.whole("steps", steps, at_least=1), self._layers(seed)
-        drawn = layers.gibbs(layers.starts(count), steps, mean=mean)
+        with self._full_precision():
+            drawn = layers.generate(count, steps, mean)
         return (drawn if self.std is None else drawn * self.std).to(self.weight.dtype)
 
     def as_target(self, v: Any = None, clamp: Any = None) -> VisibleUnits:
@@ -140,10 +142,10 @@ class RBM(nn.Module):
         std = energies.visible_bias.new_ones(()) if self.std is None else widened(self.std).clone()
         if v is None:
             return VisibleUnits(energies, std, std, None)
-        rows, _ = self._read(v := as_tensor(v).detach())
+        rows, mask = self._held(as_tensor(v).detach(), clamp)
         if len(rows) != 1:
             raise ValueError(f"a target holds one example, got {len(rows)}: use gibbs for many")
-        return VisibleUnits(energies, std, rows[0].clone(), self._mask(clamp, v.shape)[0])
+        return VisibleUnits(energies, std, rows[0].clone(), mask[0].clone())
 
     def loss(
         self, v: Any, steps: int = 1, *, persistent: bool = True, seed: int | None = None
@@ -151,15 +153,21 @@ class RBM(nn.Module):
         """The batch's mean free energy, less that of chains that have just taken `steps` sweeps.
 
         Its gradient estimates that of the mean negative log-likelihood; its value says little. The
-        chains start from this batch or, if `persistent`, go on from the last call.
+        chains start from this batch or, if `persistent`, go on from the last call that trained.
         """
         (rows, _), steps = self._read(v), arguments.whole("steps", steps, at_least=1)
-        with torch.no_grad():
+        learning = persistent and self.training and torch.is_grad_enabled()
+        with torch.no_grad(), self._full_precision():
             layers = self._layers(seed)
-            data = layers.observed(rows)
-            kept = self._chains if persistent and self._chains is not None else data[:0]
-            chains = layers.gibbs(torch.cat([kept.to(data), data[len(kept) :]]), steps)
-            self._chains = chains if persistent else self._chains
+            chains = data = layers.observed(rows)
+            if persistent and self._chains is not None:
+                hidden = layers.hidden(
+                    torch.cat([self._chains.to(data), data[len(self._chains) :]])
+                )
+                chains = layers.visible(layers.jump(hidden, data[: training.GUIDES]))
+                steps -= 1
+            chains = layers.gibbs(chains, steps)
+            self._chains = chains if learning else self._chains
         energies = self._energies()
         return energies.free(data).mean() - energies.free(chains).mean()
 
@@ -182,49 +190,44 @@ class RBM(nn.Module):
             data: a tensor or an array, or a `Dataset` or `DataLoader`, whose labels are ignored.
             epochs: by default 10, or as many more as make 5000 updates.
             batch_size: 64 by default. There are as many persistent chains.
-            lr: the first rate, which falls to zero: 0.1 by default, or 0.01 for Gaussian units.
+            lr: the first rate, which falls to zero: 0.1 by default. For Gaussian units it is
+                1 / (n_visible + n_hidden), and at most 0.01.
         """
         epochs = None if epochs is None else arguments.whole("epochs", epochs, at_least=1)
         size = None if batch_size is None else arguments.whole("batch_size", batch_size, at_least=1)
-        lr = (
-            (0.1 if self.std is None else 0.01) if lr is None else arguments.real("lr", lr, above=0)
-        )
+        default = 0.1 if self.std is None else min(0.01, 1 / sum(self.weight.shape))
+        lr = arguments.real("lr", default if lr is None else lr, above=0)
         decay = arguments.real("weight_decay", weight_decay, at_least=0)
         steps, seed = arguments.whole("steps", steps, at_least=1), arguments.seed(seed)
         if frozen := [name for name, p in self.named_parameters() if not p.requires_grad]:
             raise ValueError(f"fit trains every parameter, but {frozen} are frozen: use loss()")
-        examples = training.Examples(data, size, lambda batch: self._read(batch)[0].detach(), seed)
+        examples = Examples(data, size, lambda batch: self._rows(batch)[0].detach(), seed)
         own = self._energies(copy=True)
         # Two of an update's three products prefer the weights laid out by visible unit.
         layers = Layers(*own._replace(weight=own.weight.T.contiguous().T), seed)
-        self._begin(layers, examples)
+        std = None if self.std is None else self.std.to(own.weight)
         try:
-            training.train(layers, examples, epochs, lr, decay, steps, persistent, progress)
+            with self._full_precision():
+                center = training.begin(layers, examples, std, self._takes_std)
+                training.train(
+                    layers, examples, center, epochs, lr, decay, steps, persistent, progress
+                )
         finally:
-            learnt = layers.weight, layers.visible_bias, layers.hidden_bias
-            if finite := all(tensor.square().sum().isfinite() for tensor in learnt):
-                with torch.no_grad():
-                    torch._foreach_copy_([self.weight, self.visible_bias, self.hidden_bias], learnt)
+            if finite := layers.are_finite():
+                self._adopt(layers, examples.unit)
         if not finite:
             raise SamplingError(f"training diverged, and the model is as it was: lower lr={lr:g}")
         return self
 
-    def _begin(self, layers: Layers, examples: training.Examples) -> None:
-        """Biases that were never trained start from the data's mean."""
-        mean = examples.mean
-        if layers.gaussian:
-            spread = (examples.mean_square - mean.square()).mean().clamp(min=0).sqrt().item()
-            if not _SPREADS[0] < spread < _SPREADS[1]:
-                message = (
-                    f"the data's standard deviation is {spread:.3g} times the units' std, which "
-                    "will fit it badly. Standardise the data, or build the RBM with another std=."
-                )
-                warnings.warn(message, SamplingWarning, stacklevel=3)
-        else:
-            mean = ((mean * examples.rows + 1) / (examples.rows + 2)).logit()
-        if not (layers.visible_bias.any() or layers.hidden_bias.any()):
-            layers.visible_bias.copy_(mean).sub_(layers.weight.sum(0), alpha=0.5)
-            layers.hidden_bias.sub_(layers.weight @ examples.mean.to(layers.weight))
+    @torch.no_grad()
+    def _adopt(self, layers: Layers, std: Tensor | None) -> None:
+        for name in ("weight", "visible_bias", "hidden_bias"):
+            getattr(self, name).copy_(getattr(layers, name))
+        if self.std is not None and std is not None:
+            self.std.copy_(std)
+
+    def _full_precision(self) -> torch.autocast:
+        return torch.autocast(self.weight.device.type, enabled=False)
 
     def _energies(self, copy: bool = False) -> Energies:
         tensors = [widened(t) for t in (self.weight, self.visible_bias, self.hidden_bias)]
@@ -236,25 +239,15 @@ class RBM(nn.Module):
 
     def _read(self, v: Any) -> tuple[Tensor, torch.Size]:
         """As [rows, n_visible], in units of `std`, and the shape that the rows had."""
-        v, size = as_tensor(v), self.n_visible
-        splits = [k for k in (-1, 1, -2, -3, 0) if v.ndim and v.shape[k:].numel() == size]
-        if not splits:
-            raise ValueError(
-                f"v must be [..., {size}], or images of that size; got {list(v.shape)}"
-            )
-        rows = v.to(self.weight.device, working_dtype(self.weight.dtype)).reshape(-1, size)
-        low, high = map(float, rows.detach().aminmax()) if len(rows) else (0, 0)
-        if not abs(high - low) < torch.inf:
-            raise ValueError("v holds NaN or infinity. Fill a missing value with any number.")
-        if self.std is None and (low < 0 or high > 1):
-            raise ValueError(
-                f"Bernoulli units take values from 0 to 1, but these go from {low:g} to {high:g}. "
-                "Divide pixels by 255, or use visible='gaussian' on standardised data."
-            )
-        return (rows if self.std is None else rows / self.std), v.shape[: splits[0]]
+        rows, lead = self._rows(v)
+        return (rows if self.std is None else rows / self.std), lead
 
-    def _mask(self, clamp: Any, shape: torch.Size) -> Tensor:
-        mask = broadcast("clamp", clamp, shape).to(self.weight.device)
-        if mask.dtype != torch.bool and not ((mask == 0) | (mask == 1)).all():
-            raise ValueError("clamp must be a mask, true for the units to hold")
-        return mask.bool().reshape(-1, self.n_visible)
+    def _rows(self, v: Any) -> tuple[Tensor, torch.Size]:
+        bounded, dtype = self.std is None, working_dtype(self.weight.dtype)
+        return inputs.rows(as_tensor(v).to(self.weight.device, dtype), self.n_visible, bounded)
+
+    def _held(self, v: Tensor, clamp: Any) -> tuple[Tensor, Tensor]:
+        """The rows and their mask."""
+        mask = inputs.mask(clamp, v.shape, self.n_visible).to(v.device)
+        rows, _ = self._read(v.where(mask | (v == v), 0.5))
+        return rows, mask.to(rows.device).reshape(rows.shape)

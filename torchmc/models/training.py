@@ -2,77 +2,57 @@
 
 The gradient is centred (Montavon and Müller 2012): it is that of the same model with each unit
 measured from its mean. Without that, digits that are black on white are learnt far worse than the
-same ones white on black.
+same ones white on black. Persistent chains also jump between the data's modes, whose weights would
+otherwise drift apart unseen.
 """
 
 import math
-from collections.abc import Callable, Iterator
-from typing import Any
+import warnings
 
 import torch
 from torch import Tensor
-from torch.utils.data import DataLoader, Dataset, IterableDataset
 from tqdm.auto import tqdm
 
-from torchmc.models.layers import Layers
-from torchmc.tensors import as_tensor
+from torchmc.errors import SamplingWarning
+from torchmc.models.examples import Examples
+from torchmc.models.layers import JUMP_INTERVAL, Layers
 
 _FEWEST_EPOCHS, _FEWEST_UPDATES = 10, 5000
-_BATCH_SIZE = 64
-_ROWS_AT_ONCE = 4096
+GUIDES = 64
+_SPREADS = (0.5, 2.5)
+"""Those of the data that Gaussian units can fit, as multiples of their `std`."""
 
 
-class Examples:
-    """Training data in batches. `convert` checks one, and makes it [rows, visible].
+def begin(layers: Layers, examples: Examples, std: Tensor | None, takes_std: bool) -> Tensor:
+    """Sets the examples' unit, and starts an untrained model from their mean, which it returns."""
+    untrained = not (layers.visible_bias.any() or layers.hidden_bias.any())
+    center = examples.mean.to(layers.weight)
+    if std is None:
+        bias = ((center * examples.rows + 1) / (examples.rows + 2)).logit()
+    else:
+        spread = examples.std.to(std)
+        examples.unit = spread.where(spread > 0, std) if untrained and takes_std else std
+        _check_spread(spread / examples.unit)
+        bias = center = center / examples.unit
+    if untrained:
+        layers.visible_bias.copy_(bias).sub_(layers.weight.sum(0), alpha=0.5)
+        layers.hidden_bias.sub_(layers.weight @ center)
+    return center
 
-    A pass is made at once, so that bad data is refused before any training.
-    """
 
-    def __init__(
-        self, data: Any, batch_size: int | None, convert: Callable[[Any], Tensor], seed: int
-    ) -> None:
-        self._convert, self._generator = convert, torch.Generator().manual_seed(seed)
-        if isinstance(data, DataLoader) and batch_size is not None:
-            raise ValueError("a DataLoader has its own batch_size")
-        self.batch_size = batch_size or _BATCH_SIZE
-        if isinstance(data, Dataset):
-            shuffle = not isinstance(data, IterableDataset)
-            data = DataLoader(data, self.batch_size, shuffle, generator=self._generator)
-        self._data = data if isinstance(data, DataLoader) else as_tensor(data).detach()
-        if isinstance(self._data, Tensor) and self._data.ndim < 2:
-            raise ValueError(f"data must be [rows, …], got shape {list(self._data.shape)}")
-        sizes, total, squares = [], torch.zeros(()), torch.zeros(())
-        for batch in self._batches(_ROWS_AT_ONCE, shuffle=False):
-            sizes.append(len(batch))
-            total, squares = total + batch.sum(0).double(), squares + batch.square().sum(0).double()
-        if not (rows := sum(sizes)):
-            raise ValueError("the data holds no rows")
-        self.rows, self.mean, self.mean_square = rows, total / rows, squares / rows
-        self.binary = torch.equal(total, squares)
-        loaded = isinstance(data, DataLoader)
-        self.batch_size = max(sizes) if loaded else min(rows, self.batch_size)
-        self.count = len(sizes) if loaded else -(-rows // self.batch_size)
-
-    def __iter__(self) -> Iterator[Tensor]:
-        return self._batches(self.batch_size, shuffle=True)
-
-    def _batches(self, size: int, shuffle: bool) -> Iterator[Tensor]:
-        data = self._data
-        if isinstance(data, DataLoader):
-            for item in data:
-                yield self._convert(item[0] if isinstance(item, tuple | list) else item)
-        elif not shuffle:
-            yield from map(self._convert, data.split(size))
-        else:
-            order = torch.randperm(len(data), generator=self._generator, device="cpu")
-            # Many batches are converted together, which costs fewer calls and fewer waits.
-            for index in order.to(data.device).split(size * max(1, _ROWS_AT_ONCE // size)):
-                yield from self._convert(data.index_select(0, index)).split(size)
+def _check_spread(ratios: Tensor) -> None:
+    if not _SPREADS[0] < (widest := ratios.max().item()) < _SPREADS[1]:
+        message = (
+            f"the data's standard deviation is up to {widest:.3g} times the units' std, which "
+            "will fit it badly. Build the RBM with another std=, or with none."
+        )
+        warnings.warn(message, SamplingWarning, stacklevel=4)
 
 
 def train(
     layers: Layers,
     examples: Examples,
+    center: Tensor,
     epochs: int | None,
     lr: float,
     weight_decay: float,
@@ -80,10 +60,9 @@ def train(
     persistent: bool,
     progress: bool,
 ) -> None:
-    """In place, by stochastic gradient ascent at a rate that falls linearly to zero."""
+    """In place, by gradient ascent at a rate that falls linearly to zero. A divergence stops it."""
     epochs = epochs or max(_FEWEST_EPOCHS, math.ceil(_FEWEST_UPDATES / examples.count))
     total, done, chains = epochs * examples.count, 0, None
-    center = examples.mean.to(layers.weight)
     with tqdm(total=total, desc="Fitting", unit="batch", disable=not progress) as bar:
         for _ in range(epochs):
             for batch in examples:
@@ -91,12 +70,16 @@ def train(
                 rate = lr * max(0, 1 - done / total)
                 if chains is None or not persistent:
                     chains = layers.hidden(data)
+                elif done % JUMP_INTERVAL == 0:
+                    chains = layers.jump(chains, data[:GUIDES])
                 # Every row has the same weight, in a short batch too.
                 chains = _update(layers, data, center, chains, steps, rate / examples.batch_size)
                 if weight_decay:
                     layers.weight.mul_(1 - rate * weight_decay * len(data) / examples.batch_size)
                 done += 1
                 bar.update()
+            if not layers.are_finite():
+                return
 
 
 def _update(

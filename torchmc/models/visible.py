@@ -36,6 +36,8 @@ class VisibleUnits(MarkovField):
         return {"free_energy": self._energies.free(position / self._std)}
 
     def log_likelihood(self, values: Values, batch: Batch) -> Tensor:
+        if self._clamp is not None and self._energies.gaussian:
+            raise ValueError("held Gaussian units have no density: use method='gibbs'")
         visible = values["visible"]
         height = -self._energies.free(visible / self._std).double()
         if self._clamp is None:

@@ -70,6 +70,9 @@ def sample(
     spread = arguments.real("spread", spread, at_least=0)
     seed = arguments.seed(seed)
 
+    if isinstance(problem, MarkovField) and (spread != 1 or compile):
+        raise ValueError("an RBM or a lattice has its own starts and code: drop spread and compile")
+
     collector = Collector(problem, chains, draws, thin, store)
     evaluator = Target(problem, chains, compile)
     kernel = kernel_for(method, evaluator)
@@ -103,8 +106,6 @@ def sample(
 def _starts(target: Target, chains: int, spread: float, seed: int, gradient: bool) -> Tensor:
     problem = target.problem
     if isinstance(problem, MarkovField):
-        if spread != 1:
-            raise ValueError("an RBM or a lattice has starts of its own, so it takes no spread")
         return problem.starts(chains, seed)
     check_start(target, problem.start()[0], gradient)
     return dispersed(target, chains, spread, seed, gradient)
