@@ -166,6 +166,14 @@ def test_modes_that_gibbs_cannot_cross_get_their_shares():
         torchmc.sample(rbm, chains=8, warmup=50, draws=100, progress=False)
 
 
+@pytest.mark.parametrize("seed", range(3))
+def test_no_mass_is_left_in_modes_far_from_the_data(seed):
+    patterns = torch.rand(5, 400).round()
+    data = (patterns.repeat(600, 1) != (torch.rand(3000, 400) < 0.05)).float()
+    truth = torch.where(data == patterns.repeat(600, 1), 0.95, 0.05).log().sum(1).mean()
+    assert score(fit(RBM(400, 14), data, seed=seed), data) > truth - math.log(5) - 1.5
+
+
 def test_a_validation_loss_leaves_the_chains_alone():
     first = RBM(8, 3)
     first.loss(PATTERNS)

@@ -28,9 +28,10 @@ class Energies(NamedTuple):
     def free(self, visible: Tensor) -> Tensor:
         return self._alone(visible) - softplus(self.logits(visible)).sum(-1)
 
-    def hidden_free(self, hidden: Tensor) -> Tensor:
-        """With the visible units summed out."""
-        inputs = F.linear(hidden, self.weight.T, self.visible_bias)
+    def hidden_free(self, hidden: Tensor, inputs: Tensor | None = None) -> Tensor:
+        """With the visible units summed out. `inputs` are theirs, if those are at hand."""
+        if inputs is None:
+            inputs = F.linear(hidden, self.weight.T, self.visible_bias)
         if self.gaussian:
             summed = (inputs.square() - self.visible_bias.square() + math.log(math.tau)) / 2
         else:

@@ -47,17 +47,18 @@ class Examples:
 
     def _survey(self) -> list[int]:
         sizes: list[int] = []
-        total = squares = origin = grey = torch.zeros(())
+        total = squares = origin = torch.zeros(())
+        self.binary = True
         for batch in filter(len, self._batches(_ROWS_AT_ONCE, shuffle=False)):
             origin = origin if sizes else batch[0]
             sizes.append(len(batch))
             offsets = batch - origin
             total = total + offsets.sum(0).double()
             squares = squares + offsets.square_().sum(0).double()
-            grey = grey + batch.frac().sum()
+            self.binary = self.binary and torch.equal(batch.round(), batch)
         if not sizes:
             raise ValueError("the data holds no rows")
-        self.rows, self.binary = sum(sizes), bool(grey == 0)
+        self.rows = sum(sizes)
         self.mean = origin + total / self.rows
         self.std = (squares / self.rows - (total / self.rows).square()).clamp(min=0).sqrt()
         return sizes

@@ -1,15 +1,19 @@
 """An RBM's two layers, each drawn given the other, on the fused primitives."""
 
 import itertools
+from functools import cached_property
 
 import torch
 from torch import Tensor
 
 from torchmc.backends import normal_like, units_for
+from torchmc.dynamics import metropolis
+from torchmc.dynamics.randomness import Randomness
 from torchmc.models.energies import Energies, softplus
 
-JUMP_INTERVAL = 8
+JUMP_INTERVAL = 16
 _SCOUTS, _SCOUTING_STEPS = 256, 20
+_GUIDING_ROWS, _GUIDING_STEPS = 48, 3
 _MANY_STEPS = 16
 """So many repay a copy of the weights in the layout that the upward product prefers."""
 
@@ -65,6 +69,11 @@ class Layers:
             visible = self.gibbs(self.visible(hidden), JUMP_INTERVAL - 1)
         return self.gibbs(visible, rest + 1, mean=mean)
 
+    def guides(self, data: Tensor) -> Tensor:
+        """For `jump` in training: rows of the data, and scouts for modes where there is none."""
+        rows = data[:_GUIDING_ROWS]
+        return torch.cat([rows, self.gibbs(self.starts(1 + len(rows) // 4), _GUIDING_STEPS)])
+
     def jump(self, hidden: Tensor, guides: Tensor) -> Tensor:
         """A Metropolis-Hastings move between modes, which Gibbs sampling seldom crosses.
 
@@ -72,13 +81,14 @@ class Layers:
         chains are shared out among the guides' modes in proportion to the mass of each.
         """
         logits, count = self.up(guides), len(hidden)
-        choice, test = torch.special.ndtr(self._noise(logits.new_empty(2, count)).double())
-        picks = (choice * len(guides)).long()
-        both = torch.cat([hidden, self.switch(logits[picks])])
-        offered = torch.addmm(-softplus(logits).sum(1), both, logits.T).logsumexp(1)
+        self._randomness.begin(next(self._steps))
+        picks = self._randomness.integers(len(guides), [count])
+        both = torch.cat([hidden, self.switch(logits.index_select(0, picks))])
+        offered = self._affine(both, logits.T, -softplus(logits).sum(1)).logsumexp(1)
         energies = Energies(self.weight, self.visible_bias, self.hidden_bias, self.gaussian)
-        before, after = (energies.hidden_free(both) + offered).split(count)
-        return both[count:].where((test.log() < before - after).unsqueeze(1), hidden)
+        before, after = (energies.hidden_free(both, self.down(both)) + offered).split(count)
+        accepted, _ = metropolis.accepts(before - after, self._randomness)
+        return both[count:].where(accepted.unsqueeze(1), hidden)
 
     def observed(self, data: Tensor) -> Tensor:
         """A Bernoulli unit's value is the probability that it is on, and is drawn as such."""
@@ -105,10 +115,15 @@ class Layers:
         return visible
 
     def _drawn(self, inputs: Tensor) -> Tensor:
-        return inputs.add_(self._noise(inputs)) if self.gaussian else self.switch(inputs)
+        if not self.gaussian:
+            return self.switch(inputs)
+        if inputs.numel():
+            inputs += normal_like([inputs], [0], self._key, next(self._steps))[0]
+        return inputs
 
-    def _noise(self, like: Tensor) -> Tensor:
-        return normal_like([like], [0], self._key, next(self._steps))[0] if like.numel() else like
+    @cached_property
+    def _randomness(self) -> Randomness:
+        return Randomness(self._key, self.weight.device)
 
     def _affine(self, units: Tensor, matrix: Tensor, bias: Tensor) -> Tensor:
         total = units.new_empty(len(units), len(bias)).copy_(bias)

@@ -10,7 +10,7 @@ from torchmc.errors import SamplingError
 from torchmc.models import inputs, training
 from torchmc.models.energies import Energies
 from torchmc.models.examples import Examples
-from torchmc.models.layers import Layers
+from torchmc.models.layers import JUMP_INTERVAL, Layers
 from torchmc.models.visible import VisibleUnits
 from torchmc.tensors import as_tensor, broadcast, widened, working_dtype
 
@@ -61,6 +61,7 @@ class RBM(nn.Module):
             raise ValueError("std is for visible='gaussian'")
         self.register_buffer("std", std)
         self.register_buffer("_chains", None, persistent=False)
+        self._updates = 0
 
     def extra_repr(self) -> str:
         return f"{self.n_visible}, {self.n_hidden}, visible={self.visible!r}"
@@ -161,13 +162,12 @@ class RBM(nn.Module):
             layers = self._layers(seed)
             chains = data = layers.observed(rows)
             if persistent and self._chains is not None:
-                hidden = layers.hidden(
-                    torch.cat([self._chains.to(data), data[len(self._chains) :]])
-                )
-                chains = layers.visible(layers.jump(hidden, data[: training.GUIDES]))
-                steps -= 1
+                chains = torch.cat([self._chains.to(data), data[len(self._chains) :]])
+                if self._updates % JUMP_INTERVAL == 0:
+                    chains = layers.visible(layers.jump(layers.hidden(chains), layers.guides(data)))
             chains = layers.gibbs(chains, steps)
-            self._chains = chains if learning else self._chains
+        if learning:
+            self._chains, self._updates = chains, self._updates + 1
         energies = self._energies()
         return energies.free(data).mean() - energies.free(chains).mean()
 

@@ -18,7 +18,6 @@ from torchmc.models.examples import Examples
 from torchmc.models.layers import JUMP_INTERVAL, Layers
 
 _FEWEST_EPOCHS, _FEWEST_UPDATES = 10, 5000
-GUIDES = 64
 _SPREADS = (0.5, 2.5)
 """Those of the data that Gaussian units can fit, as multiples of their `std`."""
 
@@ -71,7 +70,7 @@ def train(
                 if chains is None or not persistent:
                     chains = layers.hidden(data)
                 elif done % JUMP_INTERVAL == 0:
-                    chains = layers.jump(chains, data[:GUIDES])
+                    chains = layers.jump(chains, layers.guides(data))
                 # Every row has the same weight, in a short batch too.
                 chains = _update(layers, data, center, chains, steps, rate / examples.batch_size)
                 if weight_decay:
