@@ -13,6 +13,7 @@ from tests.problems import X, Y
 ROOT = Path(__file__).parent.parent
 BLOCK = re.compile(r"^```python\n(.*?)^```", re.DOTALL | re.MULTILINE)
 PAGES = [page for page in sorted(ROOT.glob("docs/*.md")) if BLOCK.search(page.read_text("utf-8"))]
+SLOW = ("exact", "gibbs")
 
 
 def run(page, names):
@@ -21,6 +22,7 @@ def run(page, names):
     return names
 
 
+@pytest.mark.slow
 def test_the_readme_samples_a_digit_classifier_and_then_a_small_model():
     first, second = BLOCK.findall((ROOT / "README.md").read_text("utf-8"))
     train, test = demo.load()
@@ -31,7 +33,10 @@ def test_the_readme_samples_a_digit_classifier_and_then_a_small_model():
     exec(second, names | {"model": torch.nn.Linear(4, 3), "x": X, "y": Y})
 
 
-@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+@pytest.mark.parametrize(
+    "page",
+    [pytest.param(p, id=p.name, marks=[pytest.mark.slow] * (p.stem in SLOW)) for p in PAGES],
+)
 def test_the_examples_run(page):
     assert "torchmc" in run(page, {})
 

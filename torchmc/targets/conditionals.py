@@ -90,6 +90,7 @@ def _called(function: ConditionalFunction, values: Values, name: str) -> Distrib
     given = on_copies(function, values)
     if not isinstance(given, Distribution):
         return as_tensor(given)
+    given = priors.map_tensors(given, lambda _, tensor: tensor.to(values[name].device))
     if given.batch_shape + given.event_shape != shape and priors.fits(given, shape):
         return given.expand(shape[: len(shape) - len(given.event_shape)])
     return given
