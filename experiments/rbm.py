@@ -48,7 +48,7 @@ def _draw(panels: dict[str, Tensor]) -> Figure:
     rows = figure.subplots(len(panels), height_ratios=[len(images) for images in panels.values()])
     for axes, (title, images) in zip(rows, panels.items(), strict=True):
         grid = images.cpu().view(-1, _COLUMNS, 28, 28).transpose(1, 2).reshape(-1, _COLUMNS * 28)
-        axes.imshow(grid, cmap="gray_r", vmin=0, vmax=1)
+        axes.imshow(grid.numpy(), cmap="gray_r", vmin=0, vmax=1)
         axes.set_title(title, loc="left", fontsize=10)
         axes.set_axis_off()
     return figure

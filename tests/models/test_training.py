@@ -166,6 +166,7 @@ def test_modes_that_gibbs_cannot_cross_get_their_shares():
         torchmc.sample(rbm, chains=8, warmup=50, draws=100, progress=False)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("seed", range(3))
 def test_no_mass_is_left_in_modes_far_from_the_data(seed):
     patterns = torch.rand(5, 400).round()

@@ -76,6 +76,7 @@ def mixture_model(device="cpu"):
     return density, given, check
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("method", [None, "slice", "conditionals"])
 def test_a_mixture_model(method, device):
     density, given, check = mixture_model(device)

@@ -108,6 +108,7 @@ def loop(case, sampler, steps, thin):
     return draws
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("options", [{}, {"temperature": 0.5, "anchored": True}], ids=str)
 @pytest.mark.parametrize("cls", [torchmc.SGHMC, torchmc.HMC])
 def test_the_users_own_loop(cls, options, device):

@@ -23,6 +23,7 @@ def test_each_method_tunes_itself_to_a_conjugate_posterior(method, thin, device)
     line.check(draws)
 
 
+@pytest.mark.slow
 def test_constraints_get_their_jacobians():
     def log_prob(p):
         terms = Gamma(3.0, 2.0).log_prob(p["rate"]) + Dirichlet(torch.ones(3)).log_prob(p["shares"])
