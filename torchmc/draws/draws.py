@@ -154,9 +154,9 @@ class Draws:
             raise TypeError(
                 "these draws are not of a model's weights, so there is no model to predict with"
             )
-        others = {name + SUFFIX for name in self.names} | (
-            {NOISE} if self._noise() is not None else set()
-        )
+        others = [name + SUFFIX for name in self.names]
+        if self._noise() is not None:
+            others.append(NOISE)
         return Ensemble(self._model, self._holding().snapshots(), self._shares(), others)
 
     def _noise(self) -> Tensor | None:

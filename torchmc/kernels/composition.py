@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from torchmc import arguments
+from torchmc.draws.tally import COUNTS
 from torchmc.dynamics.randomness import Randomness
 from torchmc.kernels.kernel import Info, Kernel, Transition
 from torchmc.targets.patterns import matching
@@ -15,8 +16,7 @@ from torchmc.targets.problem import Problem
 from torchmc.targets.space import Space
 from torchmc.targets.view import Conditional, View
 
-_COUNTS = ("divergent", "cut_short", "steps")
-"""Statistics that add up over transitions."""
+ORDERS = ("systematic", "random")
 
 
 class Composite(Kernel):
@@ -40,6 +40,7 @@ class Composite(Kernel):
 class _BlockState(NamedTuple):
     position: Tensor
     inner: Any
+    space: Space
 
 
 class Block(Composite):
@@ -66,19 +67,19 @@ class Block(Composite):
     def init(
         self, target: View, position: Tensor, *, seed: int = 0, warmup: int = 0
     ) -> _BlockState:
-        view = self._view(target, position)
+        view = Conditional(target, self.inner_space(target.space), position)
         inner = self.kernel.init(view, view.own(position), seed=seed, warmup=warmup * self.repeat)
-        return _BlockState(position, inner)
+        return _BlockState(position, inner, view.space)
 
     def refresh(self, target: View, state: _BlockState) -> _BlockState:
-        view = self._view(target, state.position)
+        view = Conditional(target, state.space, state.position)
         moved = state.inner._replace(position=view.own(state.position))
         return state._replace(inner=self.kernel.refresh(view, moved))
 
     def step(
         self, target: View, state: _BlockState, tuning: Any, randomness: Randomness
     ) -> tuple[_BlockState, Info]:
-        view, after = self._view(target, state.position), state.inner
+        view, after = Conditional(target, state.space, state.position), state.inner
         counts: dict[str, Tensor] = {}
         for _ in range(self.repeat):
             before = after
@@ -86,13 +87,10 @@ class Block(Composite):
             counts = {
                 name: counts[name] + value if name in counts else value
                 for name, value in info.stats.items()
-                if name.endswith(_COUNTS)
+                if name.endswith(COUNTS)
             }
         outcome = Info(info.stats | counts, parts=(Transition(before, after, info),))
-        return _BlockState(view.widened(after.position), after), outcome
-
-    def _view(self, target: View, position: Tensor) -> Conditional:
-        return Conditional(target, self.inner_space(target.space), position)
+        return _BlockState(view.widened(after.position), after, state.space), outcome
 
 
 class _State(NamedTuple):
@@ -134,8 +132,9 @@ class _Alternation(Composite):
         self, target: View, state: _State, tuning: Any, randomness: Randomness
     ) -> tuple[_State, Info]:
         position, latest, members, parts = state.position, state.latest, [*state.members], []
-        stats = [_idle(earlier) for earlier in state.stats]
-        for turn in range(len(members)) if state.warmup_left else self._turns(randomness):
+        turns = range(len(members)) if state.warmup_left else self._turns(randomness)
+        stats = [{} if i in turns else _idle(earlier) for i, earlier in enumerate(state.stats)]
+        for turn in turns:
             kernel, before = self.members[turn], members[turn]
             if turn != latest:
                 before = kernel.refresh(target, before._replace(position=position))
@@ -172,9 +171,6 @@ class Mixture(_Alternation):
         return randomness.shared.choices(range(len(self.members)), self.weights)
 
 
-ORDERS = ("systematic", "random")
-
-
 def scan(count: int, order: str, randomness: Randomness) -> Sequence[int]:
     """Each number below `count` once."""
     return randomness.shared.sample(range(count), count) if order == "random" else range(count)
@@ -182,4 +178,4 @@ def scan(count: int, order: str, randomness: Randomness) -> Sequence[int]:
 
 def _idle(stats: dict[str, Tensor]) -> dict[str, Tensor]:
     """Those of a member that has no turn: it counts nothing, and its other figures stand."""
-    return {n: torch.zeros_like(v) if n.endswith(_COUNTS) else v for n, v in stats.items()}
+    return {n: torch.zeros_like(v) if n.endswith(COUNTS) else v for n, v in stats.items()}

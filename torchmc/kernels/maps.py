@@ -157,9 +157,9 @@ def _at(auxiliary: Auxiliary, x: Tensor) -> Distribution:
     """The distribution of all the chains' v."""
     if isinstance(auxiliary, Distribution):
         given = auxiliary.expand((len(x), *auxiliary.batch_shape))
-    elif not isinstance(given := on_copies(auxiliary, x), Distribution) or given.batch_shape[
-        :1
-    ] != (len(x),):
+    else:
+        given = on_copies(auxiliary, x)
+    if not isinstance(given, Distribution) or given.batch_shape[:1] != (len(x),):
         raise TypeError(f"auxiliary must return a distribution of [chains, …], got {given!r}")
     return map_tensors(given, lambda _, t: t.detach().to(x if t.is_floating_point() else x.device))
 

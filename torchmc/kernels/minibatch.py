@@ -59,9 +59,7 @@ class _Minibatch(Kernel):
 
     def init(self, target: View, position: Tensor, *, seed: int = 0, warmup: int = 0) -> _State:
         space, size = target.space, target.problem.table().size
-        parts = [
-            part.clone().requires_grad_() for part in position.contiguous().split(space.sizes, 1)
-        ]
+        parts = [part.clone().requires_grad_() for part in position.split(space.sizes, dim=1)]
         sampler = self._optimizer(
             list(zip(space.names, parts, strict=True)),
             self.lr,

@@ -35,9 +35,9 @@ class Collector:
         self._space = space.only(names) if names else None
         self._columns = space.columns(names) if names else slice(0)
         dim = self._space.dim if self._space else 0
-        copies = (
-            1 + bool(space.transforms) + 2 * any(n in space.ranges and not observed for n in names)
-        )
+        # A Density's discrete values may become int64.
+        widens = not observed and any(name in space.ranges for name in names)
+        copies = 1 + bool(space.transforms) + 2 * widens
         remedy = "Keep fewer, with smaller draws= and a larger thin=, or keep less with store=."
         check_room(chains * draws * dim * space.dtype.itemsize * copies, ValueError, remedy)
         self._positions = torch.empty(chains, draws, dim, dtype=space.dtype, device="cpu")
