@@ -5,6 +5,7 @@ from pathlib import Path
 
 SOURCES = {
     "posteriordb": "posteriordb, github.com/stan-dev/posteriordb",
+    "evidence": "Williams (1959) and Smith et al. (1988), as Friel and Wyse (2012) use it",
     "mnist.npz": "LeCun, Cortes and Burges, as MNIST",
     "uci": "the UCI Machine Learning Repository",
     "german_credit.npz": "the UCI Machine Learning Repository, as Statlog (German Credit)",

@@ -3,6 +3,9 @@
 from torchmc import diagnostics, kernels, likelihoods
 from torchmc.draws.draws import Draws
 from torchmc.errors import SamplingError, SamplingWarning
+from torchmc.evidence.estimate import estimate_evidence
+from torchmc.evidence.ratios import bayes_factor, normaliser_ratio
+from torchmc.evidence.results import Evidence
 from torchmc.models.finite import MarkovChain
 from torchmc.models.ising import Ising
 from torchmc.models.rbm import RBM
@@ -28,6 +31,7 @@ __all__ = [
     "CyclicalCosineLR",
     "Density",
     "Draws",
+    "Evidence",
     "HierarchicalNormal",
     "Ising",
     "MarkovChain",
@@ -35,9 +39,12 @@ __all__ = [
     "Posterior",
     "SamplingError",
     "SamplingWarning",
+    "bayes_factor",
     "diagnostics",
+    "estimate_evidence",
     "kernels",
     "likelihoods",
+    "normaliser_ratio",
     "record",
     "sample",
 ]

@@ -79,8 +79,9 @@ def test_the_fused_sweep_is_the_plain_one(seed, rows, columns, periodic, couplin
         assert (colours != lattice.shifted(colours, 1, dim)).all()
     fused = torch.randn(9, *shape).sign()
     plain = fused.clone()
-    CPU.sweep(fused, lattice, seed, range(2, 5))
-    PLAIN.sweep(plain, lattice, seed, range(2, 5))
+    heat = 2.0 ** torch.arange(len(fused))
+    CPU.sweep(fused, lattice, heat, seed, range(2, 5))
+    PLAIN.sweep(plain, lattice, heat, seed, range(2, 5))
     assert fused.equal(plain)
 
 
@@ -115,5 +116,5 @@ def test_the_thread_count_changes_nothing():
 def test_a_plain_sweep_never_waits_for_the_device():
     spins, lattice = torch.empty(2, 5, 4, device="meta"), torchmc.Ising((5, 4), 2.0)._lattice
     lattice = lattice._replace(field=lattice.field.to("meta"), colours=lattice.colours.to("meta"))
-    PLAIN.sweep(spins, lattice, 0, range(1))
+    PLAIN.sweep(spins, lattice, spins.new_ones(len(spins)), 0, range(1))
     assert spins.is_meta

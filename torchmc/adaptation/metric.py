@@ -1,4 +1,4 @@
-"""Each chain's metric, from a window of its draws.
+"""Each chain's metric, from a window of its draws; or one for a whole population.
 
 The "variance" estimator is the draws' covariance, as in Stan. The "fisher" one, as in nutpie, is
 the geometric mean of that and the inverse covariance of the gradients. On a Gaussian it is exact
@@ -40,35 +40,53 @@ class Window:
     def metric(self, earlier: Metric) -> Metric:
         """`earlier` stands in wherever the window shows nothing."""
         spreads = (self.squares / (self.count - 1)).sqrt()
-        scale = _usable(spreads[0], earlier.scale)
-        if self.fisher:
-            scale = _usable((spreads[0] / spreads[1]).sqrt(), scale)
-        dim = scale.shape[-1]
-        if self.form == "diagonal" or (not self.fisher and len(self.kept) < 2 * min(dim, _RANK)):
-            return Diagonal(scale)
-        rows = torch.stack(self.kept, dim=2).double()
-        units = torch.stack([1 / scale, scale][: len(rows)]).unsqueeze(2)
-        rows = ((rows - rows.mean(2, keepdim=True)) * units).nan_to_num(0, 0, 0)
-        rows /= (len(self.kept) - 1) ** 0.5
-        basis = torch.linalg.qr(torch.cat(list(rows), dim=1).mT).Q
-        rows = rows @ basis
-        if self.fisher and self.form == "low_rank":
-            # Most directions are left alone, so the typical one must need no stretch.
-            typical = torch.linalg.svdvals(rows)[..., (min(dim, len(self.kept)) - 1) // 2]
-            factor = _usable((typical[0] / typical[1]).sqrt(), torch.ones_like(typical[0]))
-            rows = rows * torch.stack([1 / factor, factor])[..., None, None]
-            scale = scale * factor.unsqueeze(-1).to(scale.dtype)
-        covariance = _geometric_mean(*rows) if self.fisher else _shrunk(rows[0], dim)
-        values, vectors = torch.linalg.eigh(covariance)
-        stretch, vectors = values.clamp(min=_RIDGE).sqrt(), basis @ vectors
-        if self.form == "dense":
-            root = (vectors * (stretch - 1).unsqueeze(1)) @ vectors.mT
-            root.diagonal(dim1=1, dim2=2).add_(1)
-            return Dense(scale, root.to(scale.dtype))
-        chosen = stretch.log().abs().topk(min(_RANK, stretch.shape[-1])).indices
-        vectors = vectors.take_along_dim(chosen.unsqueeze(1), dim=2)
-        change = vectors * (stretch.gather(1, chosen) - 1).unsqueeze(1)
-        return LowRank(scale, vectors.to(scale.dtype), change.mT.contiguous().to(scale.dtype))
+        rows = torch.stack(self.kept, dim=2) if self.kept else None
+        return _estimated(self.form, spreads, rows, earlier)
+
+
+def shared_metric(
+    form: str, positions: Tensor, gradients: Tensor | None, earlier: Metric
+) -> Metric:
+    """One for all, from a population. Given gradients, it is the "fisher" estimate."""
+    rows = torch.stack([positions] if gradients is None else [positions, gradients]).unsqueeze(1)
+    return _estimated(form, rows.std(2), rows, earlier)
+
+
+def _estimated(form: str, spreads: Tensor, rows: Tensor | None, earlier: Metric) -> Metric:
+    """`spreads` is [kinds, chains, dim], and `rows` [kinds, chains, count, dim].
+
+    The kinds are the draws, and perhaps the gradients.
+    """
+    scale, fisher = _usable(spreads[0], earlier.scale), len(spreads) == 2
+    if fisher:
+        scale = _usable((spreads[0] / spreads[1]).sqrt(), scale)
+    if form == "diagonal" or rows is None:
+        return Diagonal(scale)
+    count, dim = rows.shape[2:]
+    if not fisher and count < 2 * min(dim, _RANK):
+        return Diagonal(scale)
+    units = torch.stack([1 / scale, scale][: len(rows)]).unsqueeze(2)
+    rows = rows.double()
+    rows = ((rows - rows.mean(2, keepdim=True)) * units).nan_to_num(0, 0, 0) / (count - 1) ** 0.5
+    basis = torch.linalg.qr(torch.cat(list(rows), dim=1).mT).Q
+    rows = rows @ basis
+    if fisher and form == "low_rank":
+        # Most directions are left alone, so the typical one must need no stretch.
+        typical = torch.linalg.svdvals(rows)[..., (min(dim, count) - 1) // 2]
+        factor = _usable((typical[0] / typical[1]).sqrt(), torch.ones_like(typical[0]))
+        rows = rows * torch.stack([1 / factor, factor])[..., None, None]
+        scale = scale * factor.unsqueeze(-1).to(scale.dtype)
+    covariance = _geometric_mean(*rows) if fisher else _shrunk(rows[0], dim)
+    values, vectors = torch.linalg.eigh(covariance)
+    stretch, vectors = values.clamp(min=_RIDGE).sqrt(), basis @ vectors
+    if form == "dense":
+        root = (vectors * (stretch - 1).unsqueeze(1)) @ vectors.mT
+        root.diagonal(dim1=1, dim2=2).add_(1)
+        return Dense(scale, root.to(scale.dtype))
+    chosen = stretch.log().abs().topk(min(_RANK, stretch.shape[-1])).indices
+    vectors = vectors.take_along_dim(chosen.unsqueeze(1), dim=2)
+    change = vectors * (stretch.gather(1, chosen) - 1).unsqueeze(1)
+    return LowRank(scale, vectors.to(scale.dtype), change.mT.contiguous().to(scale.dtype))
 
 
 def _usable(scale: Tensor, otherwise: Tensor) -> Tensor:

@@ -27,7 +27,8 @@ _PARTS = ("_step_size", "_window", "_length")
 class Warmup:
     """Holds the `tuning`, which `observe` changes for `steps` transitions, and never after.
 
-    The metric is estimated anew from each of a series of growing windows.
+    The metric is estimated anew from each of a series of growing windows. If `tempered`, a chain
+    hops between modes, so the metric is estimated from the kernel's own moves within them.
     """
 
     def __init__(
@@ -37,8 +38,9 @@ class Warmup:
         position: Tensor,
         steps: int,
         first_step: float | None = None,
+        tempered: bool = False,
     ) -> None:
-        self._steps, self._count = steps, 0
+        self._steps, self._count, self._tempered = steps, 0, tempered
         self._step_size: StepSize | None = None
         self._window: Window | None = None
         self._length: Length | None = None
@@ -55,7 +57,7 @@ class Warmup:
         if kernel.step_size is None and aim:
             self._step_size = StepSize(step[:, 0], aim)
         if kernel.tunes_metric:
-            self._form, self._fisher = _metric_kind(kernel, space)
+            self._form, self._fisher = _metric_kind(kernel, space, tempered)
             self._ends = _window_ends(steps, self._fisher)
             self._open_window()
             self.tuning = self.tuning._replace(most_steps=self._most_steps())
@@ -74,10 +76,10 @@ class Warmup:
                 self._step_size.heed(info.stats["divergent"])
             self._step_size.observe(info.stats["acceptance"])
         if self._window:
-            self._window.observe(after)
+            self._window.observe(after.since(before) if self._tempered and self._fisher else after)
             if self._count in self._ends:
                 if self._count != self._ends[0] or self._fisher:
-                    metric = _reaching_neighbours(self._window.metric(metric), self._space)
+                    metric = reaching_neighbours(self._window.metric(metric), self._space)
                 self._open_window()
                 if self._step_size:
                     caution = _CAUTION if self._window else _LAST_CAUTION
@@ -133,13 +135,13 @@ class Warmup:
         )
 
 
-def _metric_kind(kernel: TunedKernel, space: Space) -> tuple[str, bool]:
+def _metric_kind(kernel: TunedKernel, space: Space, tempered: bool) -> tuple[str, bool]:
     """The form of the metric, and whether gradients help to estimate it.
 
-    Values with two matrices or more are taken for a network, whose correlations change from place
-    to place. `experiments.metric_choice` has the measurements.
+    A network's correlations change from place to place. `experiments.metric_choice` has the
+    measurements.
     """
-    network = sum(len(shape) > 1 for shape in space.shapes.values()) > 1
+    network = space.is_network
     form: str = kernel.metric
     if form == "auto" and space.ranges:
         form = "diagonal"
@@ -151,10 +153,11 @@ def _metric_kind(kernel: TunedKernel, space: Space) -> tuple[str, bool]:
     if kernel.estimator != "auto":
         return form, kernel.estimator == "fisher"
     # Only long trajectories move far enough for their variance to do as well.
-    return form, kernel.uses_gradient and not (network and isinstance(kernel, HMC | NUTS))
+    roams = network and isinstance(kernel, HMC | NUTS) and not tempered
+    return form, kernel.uses_gradient and not roams
 
 
-def _reaching_neighbours(metric: metrics.Metric, space: Space) -> metrics.Metric:
+def reaching_neighbours(metric: metrics.Metric, space: Space) -> metrics.Metric:
     """However little a discrete value has varied, a step must be able to change it."""
     if not space.ranges:
         return metric

@@ -45,12 +45,16 @@ class Units:
         """total += units @ matrix. It may be faster if all the units are 0 or 1."""
         return total.addmm_(units, matrix)
 
-    def sweep(self, spins: Tensor, lattice: Lattice, key: int, steps: range) -> None:
-        """At each step, redraw float32 [chains, rows, columns] in place, a colour at a time."""
+    def sweep(self, spins: Tensor, lattice: Lattice, heat: Tensor, key: int, steps: range) -> None:
+        """At each step, redraw float32 [chains, rows, columns] in place, a colour at a time.
+
+        Each chain's logits are divided by its `heat`, a finite float32.
+        """
         for step in steps:
             for colour in range(lattice.colour_count):
                 near = sum(lattice.shifted(spins, by, dim) for by in (1, -1) for dim in (-2, -1))
-                ups = self.switch(lattice.field.add(near, alpha=lattice.coupling), key, step)
+                logits = lattice.field.add(near, alpha=lattice.coupling).div_(heat.view(-1, 1, 1))
+                ups = self.switch(logits, key, step)
                 torch.where(lattice.colours == colour, ups.mul_(2).sub_(1), spins, out=spins)
 
     def clusters(self, bonds: Tensor) -> Tensor:

@@ -15,6 +15,7 @@ from torchmc.diagnostics.scores import (
     calibration_error,
     reliability,
 )
+from torchmc.diagnostics.weights import pareto_k, pareto_smoothed, weight_ess
 
 __all__ = [
     "Reliability",
@@ -26,6 +27,9 @@ __all__ = [
     "calibration_error",
     "ess",
     "mcse",
+    "pareto_k",
+    "pareto_smoothed",
     "reliability",
     "rhat",
+    "weight_ess",
 ]

@@ -15,6 +15,7 @@ ESS_PER_CHAIN, ESS_IN_ALL = 100, 400
 _LOW_ACCEPTANCE, _HIGH_ACCEPTANCE = 0.08, 0.997
 _CUT_SHORT_SHARE = 0.1
 _LOW_BFMI, _BFMI_DRAWS = 0.3, 100
+_FEWEST_ROUND_TRIPS = 20
 
 
 class Remedies(NamedTuple):
@@ -29,6 +30,7 @@ def transition_faults(
 ) -> dict[str, str]:
     """By kind, from a kernel's statistics, each [chains, draws]."""
     faults = _acceptance_faults(stats, remedies) | _trajectory_faults(stats, remedies, last_error)
+    faults |= _tempering_faults(stats)
     has_energies = "energy" in stats and stats["energy"].shape[1] >= _BFMI_DRAWS
     if has_energies and (lowest := bfmi(stats["energy"]).min().item()) < _LOW_BFMI:
         faults["energy"] = (
@@ -80,6 +82,18 @@ def _trajectory_faults(
             f"slowly. Raise max_depth. {remedies.larger_step}"
         )
     return faults
+
+
+def _tempering_faults(stats: Mapping[str, Tensor]) -> dict[str, str]:
+    if "round_trips" not in stats or (trips := stats["round_trips"].sum()) >= _FEWEST_ROUND_TRIPS:
+        return {}
+    barrier = stats["barrier"].mean().item()
+    return {
+        "round trips": f"The replicas made {trips} round trips of the ladder, fewer than "
+        f"{_FEWEST_ROUND_TRIPS}, so modes may be missing or wrongly weighted. The swaps' rejection "
+        f"rates add up to {barrier:.1f}: use at least rungs={2 + round(2.5 * barrier)}, and raise "
+        "draws or thin."
+    }
 
 
 def mixing_faults(judged: Mapping[str, tuple[float, float]], chains: int, draws: int) -> list[str]:

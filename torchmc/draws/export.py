@@ -6,6 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from torchmc.diagnostics.weights import systematic
 from torchmc.tensors import widened
 
 _STAT_NAMES = {
@@ -22,7 +23,7 @@ def to_arviz(groups: Mapping[str, Mapping[str, Tensor]], weights: Tensor) -> Any
     """Tensors are [chains, draws, ...], but for the observed data. Unequal weights resample."""
     import arviz
 
-    picks = _resampled(weights)
+    picks = systematic(weights, weights.shape[1], offset=0.5)
     chains = torch.arange(len(picks), device="cpu").unsqueeze(1)
 
     def array(group: str, tensor: Tensor) -> Any:
@@ -40,10 +41,3 @@ def to_arviz(groups: Mapping[str, Mapping[str, Tensor]], weights: Tensor) -> Any
     if arviz.__version__.startswith("0."):
         return arviz.from_dict(**arrays)
     return arviz.from_dict(arrays)
-
-
-def _resampled(weights: Tensor) -> Tensor:
-    """Systematically, within each chain, which keeps the order and leaves equal weights alone."""
-    cumulative = weights.double().cumsum(1)
-    points = (torch.arange(weights.shape[1], device="cpu") + 0.5) / weights.shape[1]
-    return torch.searchsorted(cumulative, points * cumulative[:, -1:])

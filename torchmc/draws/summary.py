@@ -114,6 +114,8 @@ def summarise(
         if _GROSS_RHAT < rhat < math.inf:  # It is infinite for a flat density.
             faults.append(f"R-hat is {rhat:.3f} for the log density: the chains disagree.")
     basis = f"{chains} chain{'s' * (chains > 1)} of {draws} draws"
+    if "round_trips" in stats:
+        basis += f", with {stats['round_trips'].sum()} round trips"
     if outputs is not None:
         basis += ", judged on the outputs"
         if any(row.rhat > _GROSS_RHAT for row in rows.values()) and not faults:

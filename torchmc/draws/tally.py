@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-COUNTS = ("divergent", "cut_short", "steps")
+COUNTS = ("divergent", "cut_short", "steps", "round_trips")
 """Statistics that add up over transitions."""
 _SUMMED = ("acceptance", *COUNTS)
 """The others are those of the last transition. A member of a kernel prefixes its own, as "0."."""

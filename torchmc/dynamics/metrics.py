@@ -2,6 +2,7 @@
 
 Momenta and random steps are standard normal. `push` turns one into a move of the position, L·p, and
 `pull` turns a gradient into a force on it, Lᵀ·g. So no metric is ever inverted.
+A metric for one chain serves any number.
 """
 
 from collections.abc import Sequence
@@ -36,7 +37,7 @@ class Dense(NamedTuple):
         return self._mix(self.scale * gradient)
 
     def _mix(self, vector: Tensor) -> Tensor:
-        return torch.bmm(vector.unsqueeze(1), self.root).squeeze(1)
+        return torch.bmm(_by_chain(vector, self.root), self.root).view(vector.shape)
 
 
 class LowRank(NamedTuple):
@@ -53,8 +54,8 @@ class LowRank(NamedTuple):
         return self._mix(self.scale * gradient)
 
     def _mix(self, vector: Tensor) -> Tensor:
-        row = vector.unsqueeze(1)
-        return torch.baddbmm(row, torch.bmm(row, self.basis), self.stretch).squeeze(1)
+        row = _by_chain(vector, self.basis)
+        return torch.baddbmm(row, torch.bmm(row, self.basis), self.stretch).view(vector.shape)
 
 
 Metric = Diagonal | Dense | LowRank
@@ -63,3 +64,7 @@ Metric = Diagonal | Dense | LowRank
 def from_tensors(tensors: Sequence[Tensor]) -> Metric:
     """The metric that `list(metric)` came from."""
     return (Diagonal, Dense, LowRank)[len(tensors) - 1](*tensors)
+
+
+def _by_chain(vectors: Tensor, matrices: Tensor) -> Tensor:
+    return vectors.reshape(len(matrices), -1, vectors.shape[-1])

@@ -25,5 +25,9 @@ class Point(NamedTuple):
             self.gradient.where(rows, other.gradient),
         )
 
+    def since(self, earlier: "Point") -> "Point":
+        """The change in each field."""
+        return Point(*map(Tensor.sub, self, earlier))
+
 
 Evaluate = Callable[[Tensor], Point]

@@ -35,4 +35,5 @@ class SwendsenWang(Kernel):
         self, target: View, state: _State, tuning: Tuning, randomness: Randomness
     ) -> tuple[_State, Info]:
         assert isinstance(target.problem, Ising)
-        return _State(target.problem.flipped(state.position, randomness.key())), Info({})
+        flipped = target.problem.flipped(state.position, randomness.key(), target.beta)
+        return _State(flipped), Info({})

@@ -80,16 +80,12 @@ class Block(Composite):
         self, target: View, state: _BlockState, tuning: Any, randomness: Randomness
     ) -> tuple[_BlockState, Info]:
         view, after = Conditional(target, state.space, state.position), state.inner
-        counts: dict[str, Tensor] = {}
+        stats: dict[str, Tensor] = {}
         for _ in range(self.repeat):
             before = after
             after, info = self.kernel.step(view, before, tuning[0], randomness)
-            counts = {
-                name: counts[name] + value if name in counts else value
-                for name, value in info.stats.items()
-                if name.endswith(COUNTS)
-            }
-        outcome = Info(info.stats | counts, parts=(Transition(before, after, info),))
+            stats = accumulated(stats, info.stats)
+        outcome = Info(stats, parts=(Transition(before, after, info),))
         return _BlockState(view.widened(after.position), after, state.space), outcome
 
 
@@ -174,6 +170,11 @@ class Mixture(_Alternation):
 def scan(count: int, order: str, randomness: Randomness) -> Sequence[int]:
     """Each number below `count` once."""
     return randomness.shared.sample(range(count), count) if order == "random" else range(count)
+
+
+def accumulated(earlier: dict[str, Tensor], later: dict[str, Tensor]) -> dict[str, Tensor]:
+    """The statistics of two transitions: the sum of their counts, and the later one's figures."""
+    return later | {n: earlier[n] + later[n] for n in earlier if n.endswith(COUNTS)}
 
 
 def _idle(stats: dict[str, Tensor]) -> dict[str, Tensor]:

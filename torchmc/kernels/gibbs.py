@@ -97,17 +97,18 @@ class Gibbs(Kernel):
         self, target: View, state: _State, tuning: Tuning, randomness: Randomness
     ) -> tuple[_State, Info]:
         position, sweeps, drawing = state
-        problem = target.problem
+        problem, plain = target.problem, target.untempered()
         names, known = self.moves(problem, target.space), self.conditionals or problem.conditionals
         for name in (names[turn] for turn in scan(len(names), self.order, randomness)):
             if name in known:
-                update, has_density = (target, position, name, known[name]), name not in drawing
+                update, has_density = (plain, position, name, known[name]), name not in drawing
                 with randomness.lent():
-                    position = conditionals.redrawn(*update, self._draw, vectorise=has_density)
+                    drawn = conditionals.redrawn(*update, self._draw, vectorise=has_density)
                     if self.conditionals and has_density and sweeps & (sweeps - 1) == 0:
                         conditionals.check(*update)
+                position = _corrected(target, position, drawn, randomness)
             elif isinstance(problem, MarkovField):
-                position = problem.swept(position, randomness.key())
+                position = problem.swept(position, randomness.key(), target.beta)
             else:
                 position = self._enumerated(target, position, name, randomness)
         return _State(position, sweeps + 1, drawing), Info({})
@@ -132,3 +133,16 @@ class Gibbs(Kernel):
             gumbel = randomness.uniform(table).log_().neg_().log_().neg_()
             position[:, column] = states[table.add_(gumbel).argmax(0)]
         return position
+
+
+def _corrected(target: View, position: Tensor, drawn: Tensor, randomness: Randomness) -> Tensor:
+    """A conditional is that of the untempered density, so at any other β its draw is a proposal."""
+    if target.beta is None:
+        return drawn
+    before, after = (
+        target.evaluate(rows, gradient=False).log_density
+        - target.untempered().evaluate(rows, gradient=False).log_density
+        for rows in (position, drawn)
+    )
+    accepted, _ = metropolis.accepts(after - before, randomness)
+    return drawn.where(accepted.unsqueeze(-1), position)

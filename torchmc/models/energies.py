@@ -23,10 +23,10 @@ class Energies(NamedTuple):
         return F.linear(visible, self.weight, self.hidden_bias)
 
     def joint(self, visible: Tensor, hidden: Tensor) -> Tensor:
-        return self._alone(visible) - (self.logits(visible) * hidden).sum(-1)
+        return self.alone(visible) - (self.logits(visible) * hidden).sum(-1)
 
     def free(self, visible: Tensor) -> Tensor:
-        return self._alone(visible) - softplus(self.logits(visible)).sum(-1)
+        return self.alone(visible) - softplus(self.logits(visible)).sum(-1)
 
     def hidden_free(self, hidden: Tensor, inputs: Tensor | None = None) -> Tensor:
         """With the visible units summed out. `inputs` are theirs, if those are at hand."""
@@ -72,7 +72,8 @@ class Energies(NamedTuple):
             total = total.logaddexp(energies.neg_().logsumexp(0))
         return total
 
-    def _alone(self, visible: Tensor) -> Tensor:
+    def alone(self, visible: Tensor) -> Tensor:
+        """The energy with every hidden unit off."""
         if self.gaussian:
             return (visible - self.visible_bias).square().sum(-1) / 2
         return -(visible @ self.visible_bias)

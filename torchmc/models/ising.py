@@ -1,7 +1,8 @@
 """The Ising model on a rectangular lattice."""
 
 import math
-from typing import Any
+from collections.abc import Callable
+from typing import Any, Self
 
 import numpy as np
 import torch
@@ -14,6 +15,9 @@ from torchmc.targets.data import Batch
 from torchmc.targets.field import MarkovField
 from torchmc.targets.space import Space, Values
 from torchmc.tensors import as_tensor, broadcast
+
+_LEAST_BETA = 1e-20
+"""It stands for zero, which would free the spins that an infinite field holds."""
 
 
 class Ising(MarkovField):
@@ -98,7 +102,7 @@ class Ising(MarkovField):
         spins, key = self._checked(spins), arguments.seed(seed)
         moved = self._clamped(spins.float())
         for step in range(arguments.whole("steps", steps, at_least=0)):
-            moved = self.flipped(moved, key, step)
+            moved = self.flipped(moved, key, step=step)
         return moved.to(spins.dtype)
 
     def starts(self, chains: int, key: int) -> Tensor:
@@ -107,23 +111,40 @@ class Ising(MarkovField):
         spins[1::2] = -1
         return self._clamped(spins).flatten(1)
 
-    def swept(self, position: Tensor, key: int) -> Tensor:
-        return self._swept(position, key, 1)
+    def swept(self, position: Tensor, key: int, beta: Tensor | None = None) -> Tensor:
+        return self._swept(position, key, 1, beta)
 
-    def flipped(self, position: Tensor, key: int, step: int = 0) -> Tensor:
+    def flipped(
+        self, position: Tensor, key: int, beta: Tensor | None = None, step: int = 0
+    ) -> Tensor:
         """After one cluster move."""
         spins, lattice = position.reshape(-1, *self.shape), self._lattice
-        strength = abs(lattice.coupling)
-        log_odds = strength + math.log(-math.expm1(-strength)) if strength else -math.inf
-        joined = self._units.switch(spins.new_full((2, *spins.shape), log_odds), key, 2 * step)
+        heat = _heat(beta, spins).view(-1, 1, 1)
+        strength = abs(lattice.coupling) / heat
+        log_odds = strength + strength.neg().expm1().neg().log()
+        joined = self._units.switch(log_odds.repeat(2, 1, *self.shape), key, 2 * step)
         for bonds, dim in zip(joined, (-2, -1), strict=True):
             bonds.mul_(spins).mul_(lattice.shifted(spins, 1, dim))
         labels = self._units.clusters(joined > 0 if lattice.coupling > 0 else joined < 0).flatten()
-        pulls = (spins * lattice.field).flatten()
+        pulls = (spins * lattice.field).div_(heat).flatten()
         keeps = self._units.switch(
             torch.zeros_like(pulls).index_add_(0, labels, pulls), key, 2 * step + 1
         )
         return keeps.mul_(2).sub_(1).index_select(0, labels).view(position.shape).mul_(position)
+
+    def based_on(self, reference: Any, key: int) -> Self:
+        if reference is not None:
+            raise ValueError("a lattice is tempered from uniform spins, so it takes no reference")
+        return self
+
+    def base_draws(self, count: int, key: int) -> Tensor:
+        ups = self._units.switch(self._field.new_zeros(count, *self.shape), key, 0)
+        return self._clamped(2 * ups - 1).flatten(1)
+
+    def heights(self, position: Tensor) -> Callable[[Tensor], Tensor]:
+        uniform = (self._clamp == 0).sum(dtype=torch.float64) * -math.log(2)
+        own = self._energy(position.view(-1, *self.shape)) / -self._temperature
+        return lambda beta: uniform.lerp(own, beta)
 
     def observables(self, position: Tensor) -> Values:
         energy = self._energy(position.view(-1, *self.shape)) / self.space.dim
@@ -139,9 +160,10 @@ class Ising(MarkovField):
         pairs, alone = (((spins * by).sum(-1).double().sum(-1)) for by in (near, self._field))
         return -(self._coupling * pairs + alone)
 
-    def _swept(self, spins: Tensor, key: int, steps: int) -> Tensor:
+    def _swept(self, spins: Tensor, key: int, steps: int, beta: Tensor | None = None) -> Tensor:
         moved = spins.to(torch.float32, memory_format=torch.contiguous_format, copy=True)
-        self._units.sweep(moved.view(-1, *self.shape), self._lattice, key, range(steps))
+        lattices = moved.view(-1, *self.shape)
+        self._units.sweep(lattices, self._lattice, _heat(beta, lattices), key, range(steps))
         return moved.to(spins.dtype)
 
     def _clamped(self, spins: Tensor) -> Tensor:
@@ -156,6 +178,12 @@ class Ising(MarkovField):
         if spins.numel() and not all(end == 1 for end in spins.abs().aminmax()):
             raise ValueError("spins must be +1 or -1. From 0 and 1, use 2.0 * x - 1.")
         return spins
+
+
+def _heat(beta: Tensor | None, spins: Tensor) -> Tensor:
+    """1/β, for each lattice."""
+    ones = spins.new_ones(len(spins))
+    return ones if beta is None else ones.div_(beta.clamp(min=_LEAST_BETA))
 
 
 def _colouring(

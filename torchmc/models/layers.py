@@ -52,7 +52,7 @@ class Layers:
         return self.switch(self.up(visible))
 
     def visible(self, hidden: Tensor) -> Tensor:
-        return self._drawn(self.down(hidden))
+        return self.drawn(self.down(hidden))
 
     def starts(self, chains: int) -> Tensor:
         """Visible units given random hidden ones, which lie in the basins of many modes."""
@@ -107,14 +107,15 @@ class Layers:
         for left in reversed(range(steps)):
             visible = self.down(self.hidden(visible))
             if left or not mean:
-                visible = self._drawn(visible)
+                visible = self.drawn(visible)
             elif not self.gaussian:
                 visible.sigmoid_()
             if clamp is not None:
                 torch.where(clamp, given, visible, out=visible)
         return visible
 
-    def _drawn(self, inputs: Tensor) -> Tensor:
+    def drawn(self, inputs: Tensor) -> Tensor:
+        """Visible units, in place of their logits or means."""
         if not self.gaussian:
             return self.switch(inputs)
         if inputs.numel():
@@ -128,3 +129,18 @@ class Layers:
     def _affine(self, units: Tensor, matrix: Tensor, bias: Tensor) -> Tensor:
         total = units.new_empty(len(units), len(bias)).copy_(bias)
         return self.units.add_product(total, units, matrix)
+
+
+class TemperedLayers(Layers):
+    """With the energy (1 − β)·E₀ + β·E, where E₀ has only the visible biases `base`."""
+
+    def __init__(self, energies: Energies, key: int, base: Tensor, beta: Tensor) -> None:
+        super().__init__(*energies, key)
+        self._base, self._beta = base, beta.to(base.dtype).unsqueeze(-1)
+
+    def up(self, visible: Tensor) -> Tensor:
+        return super().up(visible).mul_(self._beta)
+
+    def down(self, hidden: Tensor) -> Tensor:
+        inputs = super().down(hidden)
+        return torch.lerp(self._base, inputs, self._beta, out=inputs)

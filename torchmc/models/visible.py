@@ -1,20 +1,32 @@
 """An RBM's visible units, as a target of `sample`."""
 
+import copy
 import math
+from collections.abc import Callable
+from typing import Any, Self
 
+import torch
 from torch import Tensor
 
-from torchmc.models.energies import Energies
-from torchmc.models.layers import Layers
+from torchmc.models import inputs
+from torchmc.models.energies import Energies, softplus
+from torchmc.models.layers import Layers, TemperedLayers
 from torchmc.targets.data import Batch
 from torchmc.targets.field import MarkovField
 from torchmc.targets.space import Space, Values
+from torchmc.tensors import as_tensor
+
+_SURVEY_CHAINS, _SURVEY_STEPS = 256, 200
+_SMOOTHING = 0.01
+"""No base rate is nearer than this to 0 or 1."""
 
 
 class VisibleUnits(MarkovField):
     """Those where `clamp` holds stay at `given`. `std` is that of Gaussian units, or 1."""
 
     observed = ("free_energy",)
+    _base: Tensor
+    """The visible biases of the base-rate model, which has no weights."""
 
     def __init__(
         self, energies: Energies, std: Tensor, given: Tensor, clamp: Tensor | None
@@ -24,22 +36,76 @@ class VisibleUnits(MarkovField):
         self.space = Space({"visible": energies.visible_bias}, {}, ranges)
 
     def starts(self, chains: int, key: int) -> Tensor:
-        drawn = Layers(*self._energies, key).starts(chains)
-        return self._std * (drawn if self._clamp is None else self._given.where(self._clamp, drawn))
+        return self._placed(Layers(*self._energies, key).starts(chains))
 
-    def swept(self, position: Tensor, key: int) -> Tensor:
-        visible = Layers(*self._energies, key).gibbs(position / self._std, 1, self._clamp)
-        visible *= self._std
-        return visible if self._clamp is None else position.where(self._clamp, visible)
+    def swept(self, position: Tensor, key: int, beta: Tensor | None = None) -> Tensor:
+        layers = Layers(*self._energies, key)
+        if beta is not None:
+            layers = TemperedLayers(self._energies, key, self._base, beta)
+        return self._placed(layers.gibbs(self._units(position), 1))
+
+    def based_on(self, reference: Any, key: int) -> Self:
+        """The base rates are the means of some data, or by default of the model's own draws."""
+        energies, based = self._energies, copy.copy(self)
+        if reference is None:
+            means = Layers(*energies, key).generate(_SURVEY_CHAINS, _SURVEY_STEPS, True).mean(0)
+        else:
+            means = self._units(self._read(reference)[0]).mean(0)
+        based._base = means if energies.gaussian else means.logit(_SMOOTHING)
+        return based
+
+    def base_draws(self, count: int, key: int) -> Tensor:
+        return self._placed(Layers(*self._energies, key).drawn(self._base.repeat(count, 1)))
+
+    def heights(self, position: Tensor) -> Callable[[Tensor], Tensor]:
+        """The hidden units are summed out at each β (Salakhutdinov and Murray 2008)."""
+        energies, visible = self._energies, self._units(position)
+        free = torch.ones_like(self._base) if self._clamp is None else (~self._clamp).to(self._base)
+        if energies.gaussian:
+            constant = free.double() @ (self._std.double() * math.tau**0.5).log().expand_as(free)
+            start = ((visible - self._base).square() @ free).double() / -2 - constant
+        else:
+            start = (visible @ (self._base * free)).double() - softplus(
+                self._base
+            ).double() @ free.double()
+        start = start - len(energies.hidden_bias) * math.log(2)
+        end, logits = -energies.alone(visible).double(), energies.logits(visible)
+
+        def at(beta: Tensor) -> Tensor:
+            summed = softplus(logits * beta.to(logits.dtype).unsqueeze(-1))
+            return start.lerp(end, beta) + summed.sum(-1, dtype=torch.float64)
+
+        return at
+
+    def log_marginal(self, v: Any) -> Tensor:
+        """Of examples as the RBM takes them, unnormalised and in float64."""
+        if self._clamp is not None:
+            raise TypeError(
+                "log-likelihoods need the evidence of the RBM itself, with no unit held"
+            )
+        rows, lead = self._read(v)
+        return -self._energies.free(self._units(rows)).double().view(lead)
 
     def observables(self, position: Tensor) -> Values:
-        return {"free_energy": self._energies.free(position / self._std)}
+        return {"free_energy": self._energies.free(self._units(position))}
 
     def log_likelihood(self, values: Values, batch: Batch) -> Tensor:
         if self._clamp is not None and self._energies.gaussian:
             raise ValueError("held Gaussian units have no density: use method='gibbs'")
         visible = values["visible"]
-        height = -self._energies.free(visible / self._std).double()
+        height = -self._energies.free(self._units(visible)).double()
         if self._clamp is None:
             return height
         return height.where(((visible == self._std * self._given) | ~self._clamp).all(), -math.inf)
+
+    def _read(self, v: Any) -> tuple[Tensor, torch.Size]:
+        v = as_tensor(v).detach().to(self._energies.weight)
+        return inputs.rows(v, self.space.dim, bounded=not self._energies.gaussian)
+
+    def _units(self, position: Tensor) -> Tensor:
+        return position / self._std if self._energies.gaussian else position
+
+    def _placed(self, units: Tensor) -> Tensor:
+        """As positions, with the held ones put back."""
+        units = units if self._clamp is None else self._given.where(self._clamp, units)
+        return units * self._std if self._energies.gaussian else units

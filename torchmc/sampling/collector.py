@@ -16,6 +16,7 @@ from torchmc.targets.lending import named_tensors
 from torchmc.targets.patterns import matching
 from torchmc.targets.posterior import Posterior
 from torchmc.targets.problem import Problem
+from torchmc.targets.space import Values
 
 
 class Collector:
@@ -73,12 +74,20 @@ class Collector:
         problem, error = self._problem, chains.target.autograd.last_error
         values = self._space.constrain_all(self._positions[:, : self.count]) if self._space else {}
         values |= {name: trace[:, : self.count] for name, trace in self._traces.items()}
-        if not isinstance(problem, Posterior):
-            discrete = [*problem.space.ranges, *self._traces] if problem.space.ranges else []
-            return Draws(Stacked(values, {}), tally=self.tally, last_error=error, discrete=discrete)
-        constants = {
-            name: tensor.detach().to("cpu", copy=True)
-            for name, tensor in named_tensors(problem.model).items()
-            if name not in values
-        }
-        return Draws(Stacked(values, constants), problem.model, problem, self.tally, error)
+        return draws_of(problem, values, self.tally, error)
+
+
+def draws_of(
+    problem: Problem, values: Values, tally: Tally | None = None, error: str | None = None
+) -> Draws:
+    """`values` are [chains, draws, *shape], on the CPU."""
+    if not isinstance(problem, Posterior):
+        ranges, names = problem.space.ranges, problem.space.names
+        discrete = [name for name in values if name in ranges or (ranges and name not in names)]
+        return Draws(Stacked(values, {}), tally=tally, last_error=error, discrete=discrete)
+    constants = {
+        name: tensor.detach().to("cpu", copy=True)
+        for name, tensor in named_tensors(problem.model).items()
+        if name not in values
+    }
+    return Draws(Stacked(values, constants), problem.model, problem, tally, error)

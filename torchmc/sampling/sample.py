@@ -2,6 +2,7 @@
 
 import warnings
 from collections.abc import Iterable
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -12,12 +13,14 @@ from torchmc.draws.draws import Draws
 from torchmc.draws.tally import Tally
 from torchmc.errors import SamplingWarning
 from torchmc.kernels import Kernel
+from torchmc.kernels.tempering import ParallelTempering
 from torchmc.models.rbm import RBM
 from torchmc.sampling.chains import Chains
 from torchmc.sampling.collector import Collector
-from torchmc.sampling.methods import kernel_for
+from torchmc.sampling.methods import kernel_for, problem_of
 from torchmc.sampling.starts import check_start, dispersed
 from torchmc.targets.field import MarkovField
+from torchmc.targets.path import path_for
 from torchmc.targets.problem import Problem
 from torchmc.targets.target import Target
 
@@ -34,6 +37,8 @@ def sample(
     draws: int = 1000,
     warmup: int = 1000,
     thin: int = 1,
+    rungs: int | None = None,
+    reference: Any = None,
     store: Iterable[str] | None = None,
     seed: int | None = None,
     spread: float = 1.0,
@@ -48,6 +53,9 @@ def sample(
             if the target has no gradient, with Gibbs for discrete variables and prior precisions.
         draws: the number kept from each chain, one for every `thin` transitions.
         warmup: transitions before those, in which the method tunes itself.
+        rungs: turns on parallel tempering, with so many replicas of each chain. 16 often serves.
+        reference: what the hottest replica samples: a distribution, or a dict of them by name. By
+            default the prior, or a broad Gaussian about `init`. For an RBM, it is some data.
         store: the names to keep draws of, or glob patterns. By default, all.
         seed: fixes the result. None draws one from torch's global generator.
         spread: scales how far the chains start from `init` or from the model's weights.
@@ -56,11 +64,7 @@ def sample(
     Warns:
         SamplingWarning: if `summary()` finds fault with the run.
     """
-    problem = target.as_target() if isinstance(target, RBM) else target
-    if not isinstance(problem, Problem):
-        raise TypeError(
-            f"sample takes a torchmc.Density, Posterior, RBM or Ising, got {type(target).__name__}"
-        )
+    problem = problem_of(target)
     if compile not in (None, True, False):
         raise TypeError(f"compile must be True, False or None, got {compile!r}")
     chains = arguments.whole("chains", chains, at_least=1)
@@ -69,14 +73,19 @@ def sample(
     thin = arguments.whole("thin", thin, at_least=1)
     spread = arguments.real("spread", spread, at_least=0)
     seed = arguments.seed(seed)
-
+    if rungs is not None:
+        rungs = arguments.whole("rungs", rungs, at_least=2)
+    elif reference is not None:
+        raise ValueError("reference is for parallel tempering: give rungs= too")
     if isinstance(problem, MarkovField) and (spread != 1 or compile):
         raise ValueError("an RBM or a lattice has its own starts and code: drop spread and compile")
 
     collector = Collector(problem, chains, draws, thin, store)
-    evaluator = Target(problem, chains, compile)
+    evaluator = Target(problem, chains * (rungs or 1), compile)
     kernel = kernel_for(method, evaluator)
     position = _starts(evaluator, chains, spread, seed, kernel.uses_gradient)
+    if rungs:
+        kernel = ParallelTempering(kernel, path_for(evaluator, reference, seed), rungs)
     running = Chains(kernel, evaluator, position, seed, warmup)
     try:
         with torch.inference_mode(kernel.exact):

@@ -61,6 +61,9 @@ class Density(Problem):
             reach[self.space.span(name)] = (high - low).flatten().nan_to_num(posinf=2.0)
         return self._start, reach
 
+    def argument(self, values: Values) -> Any:
+        return values if self._named else values["x"]
+
     def log_likelihood(self, values: Values, batch: Batch) -> Tensor:
         return self._raw(values).double()
 
@@ -74,7 +77,7 @@ class Density(Problem):
     def _raw(self, values: Values) -> Tensor:
         # The function gets its own copies, which it may change in place.
         values = {name: value.clone() for name, value in values.items()}
-        value = as_tensor(self.log_prob(values if self._named else values["x"]))
+        value = as_tensor(self.log_prob(self.argument(values)))
         if value.numel() != 1:
             raise ValueError(
                 f"log_prob must return a scalar for one point, got shape {list(value.shape)}: "

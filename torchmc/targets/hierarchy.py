@@ -38,6 +38,11 @@ class HierarchicalNormal(Distribution):
         precision, squares = precision.double(), weights.square().sum(dtype=torch.float64)
         return (weights.numel() * (precision / math.tau).log() - precision * squares) / 2
 
+    def sample_given(self, precisions: Tensor, shape: torch.Size) -> Tensor:
+        """A tensor of that shape for each precision."""
+        noise = precisions.new_empty(*shape, len(precisions)).normal_()
+        return (noise * precisions.rsqrt()).movedim(-1, 0)
+
     def conditional(self, tensors: Sequence[Tensor], temperature: float = 1.0) -> Gamma:
         """Of each tensor's precision. A temperature acts on the density of its logarithm."""
         squares = torch.stack([widened(tensor.detach()).square().sum() for tensor in tensors])

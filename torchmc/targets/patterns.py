@@ -21,7 +21,7 @@ def chosen_parameters(model: nn.Module, patterns: str | Iterable[str] | None) ->
     return chosen
 
 
-def assigned_priors(prior: Any, names: list[str]) -> dict[str, Distribution]:
+def assigned_priors(prior: Any, names: list[str], kind: str = "prior") -> dict[str, Distribution]:
     if not isinstance(prior, Mapping):
         return dict.fromkeys(names, prior)
     covering: dict[str, list[str]] = {name: [] for name in names}
@@ -31,7 +31,7 @@ def assigned_priors(prior: Any, names: list[str]) -> dict[str, Distribution]:
     for name, patterns in covering.items():
         if len(patterns) != 1:
             raise ValueError(
-                f"the prior's patterns must cover each of {names} exactly once, but {name!r} is "
+                f"the {kind}'s patterns must cover each of {names} exactly once, but {name!r} is "
                 f"covered by {patterns or 'none'}"
             )
     return {name: prior[pattern] for name, (pattern,) in covering.items()}

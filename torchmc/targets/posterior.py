@@ -80,8 +80,8 @@ class Posterior(Problem):
             raise ValueError(f"the model has a parameter {taken.pop()!r}, a name that is needed")
         self._extras = {name: first.new_ones(d.batch_shape) for name, d in extras.items()}
         like, distributions = like | self._extras, distributions | extras
-        self._prior = priors.JointPrior(distributions, like)
-        self.space = Space(like, {n: transform_for(n, s) for n, s in self._prior.supports.items()})
+        self.prior = priors.JointPrior(distributions, like)
+        self.space = Space(like, {n: transform_for(n, s) for n, s in self.prior.supports.items()})
         self.data = read(data, self._convert)
 
     def start(self) -> tuple[Tensor, Tensor]:
@@ -97,14 +97,14 @@ class Posterior(Problem):
         return position, reach
 
     def log_prior(self, values: Values) -> Tensor | float:
-        return self._prior.log_prob(values)
+        return self.prior.log_prob(values)
 
     @property
     def conditionals(self) -> Conditionals:
         return {name + SUFFIX: partial(self._precision, name) for name in self._hierarchical}
 
     def normal_prior(self, names: Sequence[str]) -> Normal | None:
-        normals = {n: p for n in names if type(p := self._prior.placed[n]) is Normal}
+        normals = {n: p for n in names if type(p := self.prior.placed[n]) is Normal}
         if len(normals) < len(names):
             return None
         parts = [normal.expand(self.space.shapes[name]) for name, normal in normals.items()]
@@ -202,7 +202,7 @@ class Posterior(Problem):
         return live | {n: values[n].detach().requires_grad_(gradient) for n in self._extras}
 
     def _precision(self, name: str, values: Values) -> Gamma:
-        prior = self._prior.placed[name]
+        prior = self.prior.placed[name]
         assert isinstance(prior, HierarchicalNormal)
         both = prior.conditional([values[name]])
         return Gamma(both.concentration[0], both.rate[0], validate_args=False)

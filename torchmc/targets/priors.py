@@ -53,20 +53,22 @@ class JointPrior:
         priors: Mapping[str, Distribution],
         like: Mapping[str, Tensor],
         centers: Mapping[str, Tensor] | None = None,
+        kind: str = "prior",
     ) -> None:
         self._centers = centers or {}
+        self._shapes = {name: like[name].shape for name in priors}
         self._terms: dict[Any, tuple[Distribution, list[str]]] = {}
         self.supports = {}
         self.placed: dict[str, Distribution] = {}
         for name, prior in priors.items():
             if not isinstance(prior, Distribution):
                 raise TypeError(
-                    f"the prior of {name!r} must be a torch distribution, got {prior!r}"
+                    f"the {kind} of {name!r} must be a torch distribution, got {prior!r}"
                 )
             if not fits(prior, like[name].shape):
                 raise ValueError(
-                    f"a prior of shape {list(prior.batch_shape + prior.event_shape)} does not fit "
-                    f"{name!r}, of shape {list(like[name].shape)}: give it a prior of its own"
+                    f"a {kind} of shape {list(prior.batch_shape + prior.event_shape)} does not fit "
+                    f"{name!r}, of shape {list(like[name].shape)}: give it one of its own"
                 )
             self.placed[name] = placed = _placed(prior, like[name])
             self.supports[name] = _reach(placed)
@@ -86,6 +88,21 @@ class JointPrior:
             joined = parts[0] if len(parts) == 1 else torch.cat([p.reshape(-1) for p in parts])
             terms.append(prior.log_prob(joined).sum(dtype=torch.float64))
         return sum(terms[1:], terms[0]) if terms else 0.0
+
+    def sample(self, count: int) -> dict[str, Tensor]:
+        """Each as [count, *shape], from torch's global generator."""
+        values: dict[str, Tensor] = {}
+        for name in reversed(self.placed):  # A precision is listed after its weights.
+            prior, shape = self.placed[name], self._shapes[name]
+            if isinstance(prior, HierarchicalNormal):
+                values[name] = prior.sample_given(values[name + SUFFIX], shape)
+                continue
+            own = prior.batch_shape + prior.event_shape
+            outer, inner = shape[: len(shape) - len(own)], shape[len(shape) - len(own) :]
+            if own != inner:
+                prior = prior.expand(inner[: len(prior.batch_shape)])
+            values[name] = prior.sample(torch.Size((count, *outer)))
+        return values
 
 
 def fits(prior: Distribution, shape: torch.Size) -> bool:

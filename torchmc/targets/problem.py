@@ -31,6 +31,10 @@ class Problem(ABC):
     def start(self) -> tuple[Tensor, Tensor]:
         """A position, and how far from it each coordinate of a dispersed start may lie."""
 
+    def argument(self, values: Values) -> Any:
+        """One point, as a user's function takes it."""
+        return values
+
     def log_prior(self, values: Values) -> Tensor | float:
         return 0.0
 

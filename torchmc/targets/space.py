@@ -3,7 +3,7 @@
 import itertools
 import math
 from collections.abc import Mapping, Sequence
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any
 
 import torch
@@ -94,6 +94,11 @@ class Space:
             space.dtype = self.dtype
         return self._subspaces[key]
 
+    @property
+    def is_network(self) -> bool:
+        """A guess: whether two of the values or more are matrices."""
+        return sum(len(shape) > 1 for shape in self.shapes.values()) > 1
+
     @cached_property
     def is_discrete(self) -> Tensor:
         """For each coordinate of the vector."""
@@ -145,8 +150,18 @@ class Space:
             raise ValueError(f"values are needed for all of {self.names}, and {missing} have none")
         return torch.cat([self.free(name, values[name]) for name in self.names])
 
+    def unconstrain_all(self, values: Mapping[str, Tensor]) -> Tensor:
+        """The positions of values that are each [count, *shape]."""
+        parts = []
+        for name in self.names:
+            part = values[name].detach().to(self.device, self.dtype)
+            if name in self.transforms or name in self.ranges:
+                part = by_row(partial(self.free, name), part)
+            parts.append(part.reshape(len(part), -1))
+        return torch.cat(parts, dim=1)
+
     def free(self, name: str, value: Any) -> Tensor:
-        """One variable's part of that."""
+        """One variable's part of a position."""
         value, shape = as_tensor(value).detach().to(self.device, self.dtype), self.shapes[name]
         if value.shape != shape:
             raise ValueError(f"{name!r} must have shape {list(shape)}, got {list(value.shape)}")

@@ -15,6 +15,8 @@ class View(ABC):
 
     problem: Problem
     space: Space
+    beta: Tensor | None = None
+    """The inverse temperature, if it is tempered: one, or one for each chain."""
 
     @abstractmethod
     def evaluate(self, position: Tensor, gradient: bool = True) -> Point:
@@ -35,12 +37,15 @@ class View(ABC):
         """As a position of the problem's own space."""
         return position
 
+    def untempered(self) -> "View":
+        return self
+
 
 class Conditional(View):
     """The variables of `space`, given that the others stay as they are in `held`."""
 
     def __init__(self, parent: View, space: Space, held: Tensor) -> None:
-        self.problem, self.space = parent.problem, space
+        self.problem, self.space, self.beta = parent.problem, space, parent.beta
         self._parent, self._held = parent, held
         self._columns = parent.space.columns(space.names)
 
@@ -60,6 +65,11 @@ class Conditional(View):
 
     def whole(self, position: Tensor) -> Tensor:
         return self._parent.whole(self.widened(position))
+
+    def untempered(self) -> View:
+        if self.beta is None:
+            return self
+        return Conditional(self._parent.untempered(), self.space, self._held)
 
     def widened(self, position: Tensor) -> Tensor:
         """As a position of the parent's."""

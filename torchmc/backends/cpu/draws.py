@@ -53,6 +53,7 @@ def _sweep(
     colours: Any,
     colour_count: int,
     wraps: tuple[bool, bool],
+    heat: Any,
     key: np.uint64,
     steps: tuple[int, int],
 ) -> None:
@@ -71,7 +72,7 @@ def _sweep(
                 fill_logistic(noise, tile, key, step)
                 at, stop = max(tile - first, 0), min(tile - first + TILE, sites)
                 sources = ahead(noise, first + at - tile), ahead(start_of(field), at)
-                _set_bars(ahead(bars, at), *sources, inverse, stop - at)
+                _set_bars(ahead(bars, at), *sources, heat[chain], inverse, stop - at)
             for colour in range(colour_count):
                 _add_neighbours(near, own, sites, columns, wraps)
                 _redraw(own, near, against, bars, start_of(colours), np.int8(colour), sites)
@@ -80,10 +81,12 @@ def _sweep(
 
 
 @numba.njit(fastmath={"nnan", "nsz"}, forceinline=True)
-def _set_bars(bars: Any, noise: Any, field: Any, inverse: np.float32, size: int) -> None:
+def _set_bars(
+    bars: Any, noise: Any, field: Any, heat: np.float32, inverse: np.float32, size: int
+) -> None:
     """A spin will be up if the sum of its neighbours, which is whole, exceeds its bar."""
     for i in range(size):
-        bar = np.floor((noise[i] - field[i]) * inverse)
+        bar = np.floor((noise[i] * heat - field[i]) * inverse)
         bars[i] = np.int8(min(max(bar, np.float32(-5)), np.float32(4)))
 
 

@@ -27,12 +27,12 @@ class CpuUnits(Units):
                 return total
         return super().add_product(total, units, matrix)
 
-    def sweep(self, spins: Tensor, lattice: Lattice, key: int, steps: range) -> None:
+    def sweep(self, spins: Tensor, lattice: Lattice, heat: Tensor, key: int, steps: range) -> None:
         coupling, field, colours, *rest = lattice
         draws.sweep(
             *(min(len(spins), team.size(spins.numel() * len(steps))) or 1, team.RUNTIME),
             *(spins.numpy(), coupling, field.numpy(), colours.numpy(), *rest),
-            *(np.uint64(key), (steps.start, steps.stop)),
+            *(heat.numpy(), np.uint64(key), (steps.start, steps.stop)),
         )
 
     def clusters(self, bonds: Tensor) -> Tensor:

@@ -1,0 +1,1 @@
+"""The integral of a target, with an error bar and a verdict."""

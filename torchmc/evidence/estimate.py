@@ -1,0 +1,165 @@
+"""One call, from a target to its evidence."""
+
+import dataclasses
+from typing import Any
+
+import torch
+from torch import Tensor
+from tqdm.auto import tqdm
+
+from torchmc import arguments
+from torchmc.draws.draws import Draws
+from torchmc.evidence.annealing import Annealing
+from torchmc.evidence.bridge import bridged
+from torchmc.evidence.fits import Fit, fit_to, laplace
+from torchmc.evidence.given import positions_of, require_enough
+from torchmc.evidence.importance import Importance
+from torchmc.evidence.job import FEWEST_PARTICLES, Job
+from torchmc.evidence.pilot import explore
+from torchmc.evidence.results import Evidence
+from torchmc.evidence.shortcut import shortcut
+from torchmc.kernels import Kernel
+from torchmc.models.rbm import RBM
+from torchmc.sampling.methods import has_gradient, kernel_for, problem_of
+from torchmc.sampling.starts import check_start
+from torchmc.targets.chunks import Chunked
+from torchmc.targets.field import MarkovField
+from torchmc.targets.path import Geometric, Path, path_for
+from torchmc.targets.posterior import Posterior
+from torchmc.targets.problem import Problem
+from torchmc.targets.propriety import require_proper
+
+_UNUSED = {
+    None: [],
+    "ais": [],
+    "smc": ["draws"],
+    "importance": ["draws", "kernel", "steps"],
+    "bridge": ["kernel", "steps"],
+}
+_ONE_OF_MANY = (
+    "A network has many modes that differ by a permutation or a sign, and a fit covers few of them, "
+    "so this is too low. Leave method and reference out."
+)
+
+
+def estimate_evidence(
+    target: Problem | RBM,
+    method: str | None = None,
+    *,
+    reference: Any = None,
+    draws: Any = None,
+    kernel: str | Kernel | None = None,
+    particles: int | None = None,
+    steps: int | None = None,
+    tolerance: float | None = None,
+    seed: int | None = None,
+    progress: bool = True,
+) -> Evidence:
+    """log p(data) of a `Posterior`, the log integral of a `Density`, or log Z of an RBM or lattice.
+
+    Args:
+        method: "smc", "ais", "importance" or "bridge". By default a pilot run anneals from the
+            reference. Importance sampling follows if a fit to its particles is good, and else SMC;
+            for an RBM or a lattice, AIS.
+        reference: where annealing starts, or the proposal: a distribution or a dict of them by
+            name, "prior", "laplace", or `Draws` to fit. By default the prior, or a broad Gaussian
+            about `init`. For an RBM, it is data that gives the base rates.
+        draws: of the target. Bridge sampling needs them. Given exact ones, AIS runs backwards too.
+        kernel: what moves annealed particles: an exact `method` of `sample`. By default HMC.
+        particles: how many. By default, enough for the tolerance.
+        steps: of annealing. By default, the pilot run decides.
+        tolerance: the standard error to reach, however long that takes. Left out, it aims at 0.02
+            within a limit on the work.
+        seed: fixes the result. None draws one from torch's global generator.
+
+    Warns:
+        SamplingWarning: if the result is not `reliable`.
+    """
+    problem = problem_of(target)
+    if method is not None:
+        arguments.choice("method", method, [name for name in _UNUSED if name])
+    given = {"draws": draws, "kernel": kernel, "steps": steps}
+    if unused := [name for name in _UNUSED[method] if given[name] is not None]:
+        raise ValueError(f"method={method!r} has no use for {' or '.join(unused)}")
+    if (method is None and draws is not None) or (method == "bridge" and draws is None):
+        raise ValueError("draws go with method='bridge', which needs them, or with method='ais'")
+    if particles is not None and tolerance is not None:
+        raise ValueError("tolerance decides the number of particles: give one or the other")
+    if particles is not None:
+        particles = arguments.whole("particles", particles, at_least=FEWEST_PARTICLES)
+    steps = None if steps is None else arguments.whole("steps", steps, at_least=1)
+    tolerance = None if tolerance is None else arguments.real("tolerance", tolerance, above=0)
+    seed = arguments.seed(seed)
+    if isinstance(problem, Posterior):
+        require_proper(problem.prior, problem.space.device)
+    position = None if draws is None else positions_of(draws, problem.space)
+
+    with tqdm(desc="Evidence", unit="step", disable=not progress) as bar:
+        job = Job(Chunked(problem), seed, particles, tolerance, bar)
+        if not isinstance(problem, MarkovField):
+            check_start(job.target.target, problem.start()[0], gradient=False)
+        if method == "bridge" and position is not None:
+            path, position = _bridge_ends(job, reference, require_enough(position, 2))
+            result = bridged(Importance(job, path, job.batch_size()), position)
+        elif method == "importance":
+            path = _path(job, reference)
+            result = Importance(job, path, job.batch_size()).estimate()
+        else:
+            moves, path = _kernel(job, kernel), _path(job, reference)
+            plain = method is None and kernel is None and steps is None
+            with torch.inference_mode():
+                result = _annealed(job, path, moves, method, steps, position, plain)
+    if problem.space.is_network and isinstance(problem, Posterior) and path.scope == Fit.scope:
+        result = dataclasses.replace(result, faults=[*result.faults, _ONE_OF_MANY])
+    result.warn_if_unreliable()
+    return result
+
+
+def _annealed(
+    job: Job,
+    path: Path,
+    kernel: Kernel,
+    method: str | None,
+    steps: int | None,
+    exact: Tensor | None,
+    may_skip: bool,
+) -> Evidence:
+    is_field = isinstance(path.problem, MarkovField)
+    pilot = explore(job, path, kernel, job.batch_size())
+    if may_skip and not is_field and (result := shortcut(job, path, pilot, kernel.uses_gradient)):
+        return result
+    annealing = Annealing(job, path, kernel, pilot, method or ("ais" if is_field else "smc"))
+    result = annealing.estimate(steps)
+    return result if exact is None else annealing.bounded(result, exact.flatten(0, 1))
+
+
+def _kernel(job: Job, given: str | Kernel | None) -> Kernel:
+    kernel = kernel_for(given, job.target.target, annealed=True)
+    if not kernel.exact:
+        raise ValueError("annealing needs an exact kernel, and a minibatch one would bias it")
+    if kernel.uses_gradient:
+        check_start(job.target.target, job.target.problem.start()[0], gradient=True)
+    return kernel
+
+
+def _path(job: Job, reference: Any) -> Path:
+    target = job.target
+    if isinstance(target.problem, MarkovField):
+        return path_for(target, reference, job.stream().key())
+    if isinstance(reference, Draws):
+        position = require_enough(positions_of(reference, target.space))
+        reference = fit_to(target, position.flatten(0, 1), has_gradient(target.target))
+    elif isinstance(reference, str) and reference != "prior":
+        arguments.choice("reference", reference, ["prior", "laplace"])
+        check_start(target.target, target.problem.start()[0], gradient=True)
+        reference = laplace(target)
+    return path_for(target, reference, job.stream().key())
+
+
+def _bridge_ends(job: Job, reference: Any, position: Tensor) -> tuple[Path, Tensor]:
+    """By default the first half of each chain is spent on a fit."""
+    if reference is not None or isinstance(job.target.problem, MarkovField):
+        return _path(job, reference), position
+    early, late = position.chunk(2, dim=1)
+    fit = fit_to(job.target, early.flatten(0, 1), has_gradient(job.target.target))
+    return Geometric(fit, job.target), late

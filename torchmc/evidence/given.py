@@ -1,0 +1,74 @@
+"""Draws that a user hands over, as positions of a problem."""
+
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from torchmc import diagnostics
+from torchmc.diagnostics.columns import FEWEST_DRAWS
+from torchmc.diagnostics.weights import systematic
+from torchmc.draws.draws import Draws
+from torchmc.targets.space import Space
+from torchmc.tensors import as_tensor
+
+_GROSS_RHAT = 1.05
+
+
+class Mean(NamedTuple):
+    """Of a positive quantity over chains: its logarithm, that one's error, and any fault."""
+
+    log_mean: float
+    stderr: float
+    faults: list[str]
+
+
+def positions_of(draws: Any, space: Space) -> Tensor:
+    """[chains, draws, dim], of equal weight: others are resampled within each chain.
+
+    Besides `Draws`, it takes values by name, each [chains, draws, *shape], [draws, *shape] or one
+    point; and one such array, if there is one variable.
+    """
+    if not isinstance(draws, Draws | Mapping) and len(space.names) > 1:
+        raise TypeError(f"draws must be Draws, or a dict with values for each of {space.names}")
+    named = draws if isinstance(draws, Draws | Mapping) else {space.names[0]: draws}
+    if missing := [name for name in space.names if name not in named]:
+        raise ValueError(f"the draws must be of the target, but have no values for {missing}")
+    values, leads = {}, set()
+    for name, shape in space.shapes.items():
+        value = as_tensor(named[name])
+        lead = value.shape[: max(0, value.ndim - len(shape))]
+        leads.add(lead)
+        if value.shape != lead + shape or len(lead) > 2 or len(leads) > 1 or not lead.numel():
+            raise ValueError(
+                f"the draws of {name!r} must have shape [chains, draws, *{list(shape)}], with as "
+                f"many as the other variables; got {list(value.shape)}"
+            )
+        values[name] = value.reshape(lead.numel(), *shape)
+    position = space.unconstrain_all(values).view(*(1, 1, *lead)[-2:], space.dim)
+    if not position.isfinite().all():
+        raise ValueError("the draws must be finite, and strictly within the target's constraints")
+    if not isinstance(draws, Draws):
+        return position
+    picks = systematic(draws.weights, len(draws), offset=0.5).to(space.device)
+    return position.take_along_dim(picks.unsqueeze(-1), dim=1)
+
+
+def require_enough(position: Tensor, multiple: int = 1) -> Tensor:
+    if position.shape[1] < (fewest := multiple * FEWEST_DRAWS):
+        raise ValueError(f"this needs at least {fewest} draws a chain, got {position.shape[1]}")
+    return position
+
+
+def chain_mean(logs: Tensor) -> Mean:
+    """From the logarithms, [chains, draws]. The error allows for their autocorrelation."""
+    top = logs.max().nan_to_num(neginf=0)
+    terms = (logs - top).exp()
+    log_mean = (top + terms.mean().log()).item()
+    if torch.allclose(terms, terms[0, 0], rtol=1e-4, atol=0):
+        return Mean(log_mean, (terms.std() / terms.mean()).nan_to_num(torch.inf).item(), [])
+    faults = []
+    if (rhat := diagnostics.rhat(terms, discrete=True).item()) > _GROSS_RHAT:
+        faults.append(f"The draws' chains disagree, with an R-hat of {rhat:.2f}: sample longer.")
+    return Mean(log_mean, (diagnostics.mcse(terms, discrete=True) / terms.mean()).item(), faults)

@@ -1,0 +1,100 @@
+"""What every method needs: the target in chunks, the randomness, and when to stop."""
+
+import copy
+import itertools
+import math
+import warnings
+from collections.abc import Callable
+
+import torch
+from torch import Tensor
+from tqdm.auto import tqdm
+
+from torchmc.diagnostics import weights
+from torchmc.dynamics.randomness import Randomness
+from torchmc.errors import SamplingWarning
+from torchmc.targets.audit import audit
+from torchmc.targets.chunks import MOST_AT_ONCE, Chunked, power_of_two
+from torchmc.targets.field import MarkovField
+from torchmc.targets.path import Path
+from torchmc.targets.target import CHECKED_CHAINS
+
+FEWEST_PARTICLES = 16
+
+_TOLERANCE = 0.02
+_BUDGET_SECONDS = 90.0
+"""As `Chunked.cost` estimates them, so that a seed fixes the result on any machine."""
+_GROWTH = 4
+_USUAL_BATCH, _BATCH_SECONDS, _BATCH_ELEMENTS = 128, 0.05, 1 << 24
+
+
+class Job:
+    """It makes `particles` if that is given, and else stops at a standard error of `tolerance`.
+
+    With neither, it aims at the default tolerance within a budget.
+    """
+
+    def __init__(
+        self, target: Chunked, seed: int, particles: int | None, tolerance: float | None, bar: tqdm
+    ) -> None:
+        self.target, self.particles, self.bar = target, particles, bar
+        self.tolerance = tolerance or _TOLERANCE
+        self.budget = math.inf if tolerance else _BUDGET_SECONDS
+        self._seed, self._streams = seed, itertools.count()
+
+    def trial(self) -> "Job":
+        """One that stops at the fewest particles."""
+        trial = copy.copy(self)
+        trial.particles, trial.tolerance = None, math.inf
+        return trial
+
+    def stream(self) -> Randomness:
+        """One that is independent of those before it."""
+        randomness = Randomness(self._seed, self.target.space.device)
+        randomness.begin(next(self._streams))
+        return Randomness(randomness.key(), randomness.device)
+
+    def batch_size(self) -> int:
+        """Less than the most if particles are costly, and such that it divides them, or nearly."""
+        most = max(_USUAL_BATCH, MOST_AT_ONCE * _BATCH_SECONDS / self.target.cost(MOST_AT_ONCE))
+        most = min(most, MOST_AT_ONCE, _BATCH_ELEMENTS / self.target.space.dim)
+        size = max(FEWEST_PARTICLES, power_of_two(most))
+        return math.ceil(self.particles / self.batches(size, 1)) if self.particles else size
+
+    def batches(self, size: int, usual: int) -> int:
+        """How many there will be, or else the usual number."""
+        return math.ceil(self.particles / size) if self.particles else usual
+
+    def gathered(
+        self, batch: Callable[[], Tensor], size: int, seconds: float, fewest: int
+    ) -> Tensor:
+        """The log weights of enough batches, each of that size and cost. Ctrl-C keeps them."""
+        most, wanted = max(fewest, self.budget / seconds), self.batches(size, fewest)
+        parts: list[Tensor] = []
+        try:
+            while len(parts) < wanted:
+                parts.append(batch().cpu())
+                if len(parts) < wanted or self.particles:
+                    continue
+                error = weights.relative_error(torch.cat(parts))
+                self.bar.set_postfix_str(f"error {error:.3f}")
+                shortfall = min((error / self.tolerance) ** 2, _GROWTH)
+                wanted = int(min(math.ceil(wanted * shortfall), most))
+        except KeyboardInterrupt:
+            if not parts:
+                raise
+            message = f"interrupted: the estimate is from the first {len(parts) * size} particles"
+            warnings.warn(message, SamplingWarning, stacklevel=2)
+        return torch.cat(parts)
+
+    def audit(self, path: Path, position: Tensor, gradient: bool) -> bool:
+        """Raise if the density is noisy or coarse. False means that its traced graph was wrong."""
+        if isinstance(path.problem, MarkovField):
+            return True
+        point = self.target.evaluate(position.nan_to_num(), gradient)
+        best = point.log_density.nan_to_num(-math.inf, -math.inf).argsort(descending=True)
+        best = best[point.log_density[best].isfinite()][:CHECKED_CHAINS]
+        if not len(best):
+            return True
+        chosen = type(point)(*(part[best] for part in point))
+        return audit(self.target.target, chosen, gradient, True, self.stream())

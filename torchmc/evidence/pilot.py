@@ -1,0 +1,110 @@
+"""Adaptive tempered SMC, which finds a schedule and a tuning for the runs that count."""
+
+import math
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from torchmc.adaptation.composite import tuner_for
+from torchmc.adaptation.population import PopulationTuner
+from torchmc.errors import SamplingError
+from torchmc.evidence.job import Job
+from torchmc.evidence.population import Population
+from torchmc.kernels.kernel import Kernel
+from torchmc.targets.path import Path
+
+_STAGE_VARIANCE = 0.3
+"""Of the relative weights that one stage gives."""
+_CORRELATION, _MOST_MOVES = 0.5, 10
+_MOST_STAGES = 20_000
+_SEARCHES = 60
+
+
+class Stage(NamedTuple):
+    """The way up to a β. It took the pilot so many `moves`."""
+
+    beta: float
+    moves: int
+    tuning: Any
+
+
+class Pilot(NamedTuple):
+    """`seconds` is its estimated cost."""
+
+    stages: list[Stage]
+    population: Population
+    seconds: float
+
+    @property
+    def steps(self) -> int:
+        return sum(stage.moves for stage in self.stages)
+
+    def schedule(self, steps: int) -> Iterator[tuple[float, Any]]:
+        """So many values of β up to 1, spread as the pilot's moves were, each with a tuning."""
+        knots = np.cumsum([0, *(stage.moves for stage in self.stages)])
+        places = np.linspace(0, knots[-1], steps + 1)[1:]
+        betas = np.interp(places, knots, [0, *(stage.beta for stage in self.stages)])
+        for beta, index in zip(betas.tolist(), knots[1:].searchsorted(places), strict=True):
+            yield beta, self.stages[index].tuning
+
+
+def explore(job: Job, path: Path, kernel: Kernel, size: int) -> Pilot:
+    """A stage moves the particles until they have half forgotten what weight it gave them."""
+    randomness = job.stream()
+    population = Population(path, kernel, path.draw(size, randomness), 0.0, True, randomness)
+    if population.is_extinct:
+        raise SamplingError(
+            f"the target's density is zero or NaN at all {size} draws of the reference or prior. "
+            "Give the variables their constraints, or pass a reference= that overlaps the target."
+        )
+    tuner = tuner_for(kernel, path.problem.space, population.position, PopulationTuner)
+    job.audit(path, population.position, kernel.uses_gradient)
+    stages: list[Stage] = []
+    stride, spent = 1.0, job.target.spent
+    while (start := population.beta) < 1:
+        stride = _stride(population, stride)
+        end = 1.0 if stride == 1 - start else start + stride
+        if len(stages) == _MOST_STAGES or end == start:
+            raise SamplingError(
+                f"annealing came no further than β = {start:.3g} in {len(stages)} stages. Either "
+                "the target's integral is infinite, or the reference is far too wide or narrow."
+            )
+        population.reweight(end)
+        first, moves = population.gains(start, end), 0
+        while moves < _MOST_MOVES:
+            tuner.observe(*population.move(tuner.tuning))
+            moves += 1
+            if not _correlation(first, population.gains(start, end)) > _CORRELATION:
+                break
+        stages.append(Stage(end, moves, tuner.tuning))
+        job.bar.set_postfix_str(f"pilot at β = {end:.2g}", refresh=False)
+        job.bar.update(moves)
+    if not job.audit(path, population.position, kernel.uses_gradient):
+        return explore(job, path, kernel, size)
+    # A field's sweeps and weights do not pass through the target.
+    swept = sum(stage.moves for stage in stages) * job.target.cost(size)
+    return Pilot(stages, population, job.target.spent - spent + swept)
+
+
+def _stride(population: Population, guess: float) -> float:
+    """A rise in β that gives weights of about the set variance, by bisecting its logarithm."""
+    room, shares = 1 - population.beta, population.log_weights.log_softmax(0)
+    low, high, stride = 0.0, math.inf, min(guess, room)
+    for attempt in range(1, _SEARCHES):
+        gains = population.gains(population.beta, population.beta + stride)
+        gains = gains - (shares + gains).logsumexp(0)
+        excess = (shares + 2 * gains).logsumexp(0).expm1().item() / _STAGE_VARIANCE
+        if excess < 1.3 and (excess > 0.7 or stride == room):
+            break
+        low, high = (stride, high) if excess < 1 else (low, stride)
+        outward = min(stride * 1.5**attempt, room) if low else stride / 1.5**attempt
+        stride = math.sqrt(low) * math.sqrt(high) if low and high < math.inf else outward
+    return stride
+
+
+def _correlation(first: Tensor, second: Tensor) -> float:
+    """Of two sets of weights. It is NaN if either is constant."""
+    return torch.corrcoef(torch.stack([first, second]).softmax(1))[0, 1].item()
