@@ -83,7 +83,7 @@ class Bernoulli(Likelihood):
         target = shaped(target, output.shape, output.device).to(output.dtype)
         if not all_true(valid := (target == 0) | (target == 1)):
             raise ValueError(f"Bernoulli targets must be 0 or 1, got {target[~valid][0].item():g}")
-        return _per_row(-F.binary_cross_entropy_with_logits(output, target, reduction="none"))
+        return _per_row(F.logsigmoid(output * (2 * target - 1)))
 
     def log_probs(self, output: Tensor) -> Tensor:
         """The log probability of 0 and of 1, in a new last dimension."""

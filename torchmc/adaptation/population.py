@@ -3,7 +3,6 @@
 import math
 from typing import Any
 
-import torch
 from torch import Tensor
 
 from torchmc.adaptation.metric import shared_metric
@@ -14,17 +13,22 @@ from torchmc.kernels.kernel import Info, Kernel, TunedKernel, Tuning
 from torchmc.targets.space import Space
 
 _GAIN = 1.5
+_SHARES = (1, 1, 1, 1, 1, 1, 0.3, 0.1)
+"""Of the tuned step. The small ones move the few particles that are somewhere narrow."""
 _MOST_STEPS = 12
-_PARTICLES_PER_DIMENSION = 4
+PARTICLES_PER_DIMENSION = 4
 """With fewer, the metric is diagonal."""
 
 
 class PopulationTuner:
-    """Each transition that it observes sets the `tuning` of the next."""
+    """Each transition that it observes sets the `tuning` of the next.
+
+    That has several step sizes, for the particles to pick from.
+    """
 
     def __init__(self, kernel: Kernel, space: Space, position: Tensor) -> None:
         self._kernel, self._space = kernel, space
-        self._like = torch.ones_like(position[:, :1])
+        self._shares = position.new_ones(1, 1)
         self._metric: Metric = Diagonal(position.new_ones(1, 1))
         self._step, self._aim, self._form = 1.0, None, None
         if not isinstance(kernel, TunedKernel):
@@ -32,6 +36,8 @@ class PopulationTuner:
         self._step = kernel.step_size or kernel.first_step_size(space.dim)
         if kernel.step_size is None:
             self._aim = kernel.target_acceptance or kernel.best_acceptance(space.dim)
+        if self._aim:
+            self._shares = position.new_tensor(_SHARES).unsqueeze(-1)
         if kernel.tunes_metric:
             self._form = _form(kernel, space, len(position))
             self._fisher = kernel.uses_gradient and kernel.estimator != "variance"
@@ -44,7 +50,7 @@ class PopulationTuner:
         """A trajectory of HMC lasts a quarter of a Gaussian's period."""
         steps = self._kernel.steps if isinstance(self._kernel, HMC) else 1
         quarter = min(max(1.0, math.pi / 2 / self._step), _MOST_STEPS)
-        return Tuning(self._step * self._like, self._metric, steps or quarter)
+        return Tuning(self._step * self._shares, self._metric, steps or quarter)
 
     def observe(self, before: Any, after: Any, info: Info) -> None:
         """The metric is from the particles' moves, which do not see the distance between modes."""
@@ -60,5 +66,5 @@ class PopulationTuner:
 def _form(kernel: TunedKernel, space: Space, particles: int) -> str:
     if kernel.metric != "auto":
         return kernel.metric
-    plenty = particles >= _PARTICLES_PER_DIMENSION * space.dim
+    plenty = particles >= PARTICLES_PER_DIMENSION * space.dim
     return "dense" if plenty and not (space.ranges or space.is_network) else "diagonal"

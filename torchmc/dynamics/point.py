@@ -25,6 +25,9 @@ class Point(NamedTuple):
             self.gradient.where(rows, other.gradient),
         )
 
+    def rows(self, index: Tensor) -> "Point":
+        return Point(*(field[index] for field in self))
+
     def since(self, earlier: "Point") -> "Point":
         """The change in each field."""
         return Point(*map(Tensor.sub, self, earlier))

@@ -30,14 +30,13 @@ class Annealing:
 
     def __init__(self, job: Job, path: Path, kernel: Kernel, pilot: Pilot, method: str) -> None:
         self._job, self._path, self._kernel, self._pilot = job, path, kernel, pilot
-        self._method, self._size = method, len(pilot.population.position)
+        self._method, self._size = method, job.batch_size
         self._kept: list[tuple[Batch, Tensor]] = []
         self._steps, self._trial = pilot.steps, list[Population]()
 
     def estimate(self, steps: int | None) -> Evidence:
         """With no `steps`, it takes as many as bring the weights' variance down to the aim."""
         self._steps = steps or self._lengthened(self._pilot.population, self._job.budget)
-        self._job.target.target.expect(self._job.batches(self._size, 2) * self._slowness)
         while not steps and not self._trial:
             trial = self._forward()
             self._job.budget -= self._seconds
@@ -52,6 +51,11 @@ class Annealing:
         how = f"{NAMES[self._method]} in {self._steps} steps"
         return weighed(log_weights, particles, self._method, how, self._path.scope, _REMEDY)
 
+    def scouts(self) -> Population:
+        """Annealed quickly, and never resampled, so that none that finds a mode is lost."""
+        start = self._path.draw(self._job.most_at_once, self._job.stream())
+        return self._run(start, 0.0, self._pilot.schedule(len(self._pilot.stages)), False)
+
     def bounded(self, forward: Evidence, exact: Tensor) -> Evidence:
         """By running backwards from exact draws too (Grosse, Ghahramani and Adams 2015)."""
         betas, tunings = zip(*self._pilot.schedule(self._steps), strict=True)
@@ -59,7 +63,7 @@ class Annealing:
         schedule = [*zip([0.0, *betas[:-1]], [tunings[0], *tunings[:-1]], strict=True)][::-1]
         count = len(forward.log_weights)
         picks = torch.arange(count, device=exact.device) * len(exact) // count
-        runs = [self._run(exact[own], 1.0, schedule) for own in picks.split(self._size)]
+        runs = [self._run(exact[own], 1.0, schedule, False) for own in picks.split(self._size)]
         backward = torch.cat([run.log_weights.cpu() for run in runs])
         bounds, faults = (_mean_log(forward.log_weights), -_mean_log(backward)), forward.faults
         gap = -weights.log_mean(backward) - forward.log_evidence
@@ -72,16 +76,12 @@ class Annealing:
         return dataclasses.replace(forward, bounds=bounds, faults=faults)
 
     @property
-    def _slowness(self) -> float:
-        return self._steps / self._pilot.steps
-
-    @property
     def _seconds(self) -> float:
-        return self._slowness * self._pilot.seconds
+        return self._size * self._steps * self._pilot.seconds
 
     def _lengthened(self, run: Population, budget: float) -> int:
         """The variance of the log weights falls in proportion to the steps."""
-        variance = self._size * min(weights.relative_error(run.family_weights()), 1) ** 2
+        variance = len(run.families) * min(weights.relative_error(run.family_weights()), 1) ** 2
         if self._method == "ais" and run is not self._pilot.population:
             variance = run.log_weights[run.log_weights.isfinite()].var().nan_to_num(0).item()
         affordable = budget / (self._job.batches(self._size, 2) * self._seconds)
@@ -97,11 +97,13 @@ class Annealing:
         return run.family_weights()
 
     def _forward(self) -> Population:
+        self._job.target.target.expect(self._job.batches(self._size, 2))
         start = self._path.draw(self._size, self._job.stream())
-        return self._run(start, 0.0, self._pilot.schedule(self._steps))
+        return self._run(start, 0.0, self._pilot.schedule(self._steps), self._method == "smc")
 
-    def _run(self, start: Tensor, beta: float, schedule: Iterable[tuple[float, Any]]) -> Population:
-        resamples = self._method == "smc"
+    def _run(
+        self, start: Tensor, beta: float, schedule: Iterable[tuple[float, Any]], resamples: bool
+    ) -> Population:
         population = Population(
             self._path, self._kernel, start, beta, resamples, self._job.stream()
         )

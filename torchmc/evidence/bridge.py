@@ -43,8 +43,8 @@ def bridged(importance: Importance, position: Tensor) -> Evidence:
         )
     elif plain.reliable and abs(plain.log_evidence - center) > 0.02 + 5 * (stderr + plain.stderr):
         faults.append(
-            f"Importance sampling alone gives {plain.log_evidence:.3f}, so the draws do not seem to "
-            "be the target's. Use an exact sampler on this very target."
+            f"Importance sampling alone gives {plain.log_evidence:.3f}, so the draws do not seem "
+            "to be the target's. Use an exact sampler on this very target."
         )
     basis = f"bridge sampling, between {own.numel()} draws and {len(proposed)} of a proposal"
     return dataclasses.replace(

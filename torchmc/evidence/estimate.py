@@ -37,8 +37,8 @@ _UNUSED = {
     "bridge": ["kernel", "steps"],
 }
 _ONE_OF_MANY = (
-    "A network has many modes that differ by a permutation or a sign, and a fit covers few of them, "
-    "so this is too low. Leave method and reference out."
+    "A network has many modes that differ by a permutation or a sign, and a fit covers few of "
+    "them, so this is too low. Leave method and reference out."
 )
 
 
@@ -100,10 +100,10 @@ def estimate_evidence(
             check_start(job.target.target, problem.start()[0], gradient=False)
         if method == "bridge" and position is not None:
             path, position = _bridge_ends(job, reference, require_enough(position, 2))
-            result = bridged(Importance(job, path, job.batch_size()), position)
+            result = bridged(Importance(job, path), position)
         elif method == "importance":
             path = _path(job, reference)
-            result = Importance(job, path, job.batch_size()).estimate()
+            result = Importance(job, path).estimate()
         else:
             moves, path = _kernel(job, kernel), _path(job, reference)
             plain = method is None and kernel is None and steps is None
@@ -125,10 +125,10 @@ def _annealed(
     may_skip: bool,
 ) -> Evidence:
     is_field = isinstance(path.problem, MarkovField)
-    pilot = explore(job, path, kernel, job.batch_size())
-    if may_skip and not is_field and (result := shortcut(job, path, pilot, kernel.uses_gradient)):
-        return result
+    pilot = explore(job, path, kernel)
     annealing = Annealing(job, path, kernel, pilot, method or ("ais" if is_field else "smc"))
+    if may_skip and not is_field and (result := shortcut(job, path, pilot, annealing.scouts)):
+        return result
     result = annealing.estimate(steps)
     return result if exact is None else annealing.bounded(result, exact.flatten(0, 1))
 

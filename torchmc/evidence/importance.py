@@ -18,16 +18,16 @@ _REMEDY = "Use a proposal that is closer to the target and has heavier tails, or
 
 
 class Importance:
-    """The proposal is the start of a path. `gradient` says which traced graph to use."""
+    """The proposal is the start of a path."""
 
-    def __init__(self, job: Job, path: Path, size: int, gradient: bool = False) -> None:
-        self._job, self._path, self._size, self._gradient = job, path, size, gradient
+    def __init__(self, job: Job, path: Path) -> None:
+        self._job, self._path, self._size = job, path, job.batch_size
         self._seeds: list[int] = []
 
     def estimate(self) -> Evidence:
         job, size = self._job, self._size
         fewest = math.ceil(_FEWEST / size)
-        job.audit(self._path, self._path.draw(size, job.stream()), self._gradient)
+        job.audit(self._path, self._path.draw(size, job.stream()), gradient=False)
         log_weights = job.gathered(self._batch, size, 2 * job.target.cost(size), fewest)
         log_weights = log_weights[: job.particles]
         drawn = _Drawn(self._path, self._seeds, size, len(log_weights))
@@ -39,7 +39,7 @@ class Importance:
         """Of the target to the proposal."""
         parts = []
         for rows in position.split(self._size):
-            heights = self._path.profile(rows.nan_to_num(), self._gradient).log_density
+            heights = self._path.profile(rows.nan_to_num(), gradient=False).log_density
             start, end = (heights(rows.new_full((1,), b, dtype=torch.float64)) for b in (0, 1))
             ratios = metropolis.admissible(end - start)
             parts.append(ratios.where(rows.isfinite().all(-1), -math.inf).cpu())

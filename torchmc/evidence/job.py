@@ -54,11 +54,17 @@ class Job:
         randomness.begin(next(self._streams))
         return Randomness(randomness.key(), randomness.device)
 
-    def batch_size(self) -> int:
-        """Less than the most if particles are costly, and such that it divides them, or nearly."""
+    @property
+    def most_at_once(self) -> int:
+        """Particles. It is fewer if they are costly, or large."""
         most = max(_USUAL_BATCH, MOST_AT_ONCE * _BATCH_SECONDS / self.target.cost(MOST_AT_ONCE))
         most = min(most, MOST_AT_ONCE, _BATCH_ELEMENTS / self.target.space.dim)
-        size = max(FEWEST_PARTICLES, power_of_two(most))
+        return max(FEWEST_PARTICLES, power_of_two(most))
+
+    @property
+    def batch_size(self) -> int:
+        """One that divides the particles, or nearly."""
+        size = self.most_at_once
         return math.ceil(self.particles / self.batches(size, 1)) if self.particles else size
 
     def batches(self, size: int, usual: int) -> int:
@@ -96,5 +102,4 @@ class Job:
         best = best[point.log_density[best].isfinite()][:CHECKED_CHAINS]
         if not len(best):
             return True
-        chosen = type(point)(*(part[best] for part in point))
-        return audit(self.target.target, chosen, gradient, True, self.stream())
+        return audit(self.target.target, point.rows(best), gradient, True, self.stream())

@@ -9,13 +9,14 @@ import torch
 from torch import Tensor
 
 from torchmc.adaptation.composite import tuner_for
-from torchmc.adaptation.population import PopulationTuner
+from torchmc.adaptation.population import PARTICLES_PER_DIMENSION, PopulationTuner
 from torchmc.errors import SamplingError
 from torchmc.evidence.job import Job
 from torchmc.evidence.population import Population
 from torchmc.kernels.kernel import Kernel
 from torchmc.targets.path import Path
 
+_USUAL_SIZE = 256
 _STAGE_VARIANCE = 0.3
 """Of the relative weights that one stage gives."""
 _CORRELATION, _MOST_MOVES = 0.5, 10
@@ -32,7 +33,7 @@ class Stage(NamedTuple):
 
 
 class Pilot(NamedTuple):
-    """`seconds` is its estimated cost."""
+    """`seconds` is the estimated cost of one step of one particle."""
 
     stages: list[Stage]
     population: Population
@@ -51,16 +52,18 @@ class Pilot(NamedTuple):
             yield beta, self.stages[index].tuning
 
 
-def explore(job: Job, path: Path, kernel: Kernel, size: int) -> Pilot:
+def explore(job: Job, path: Path, kernel: Kernel) -> Pilot:
     """A stage moves the particles until they have half forgotten what weight it gave them."""
-    randomness = job.stream()
+    space = path.problem.space
+    wanted = 0 if space.ranges or space.is_network else PARTICLES_PER_DIMENSION * space.dim
+    size, randomness = min(max(_USUAL_SIZE, wanted), job.most_at_once), job.stream()
     population = Population(path, kernel, path.draw(size, randomness), 0.0, True, randomness)
     if population.is_extinct:
         raise SamplingError(
             f"the target's density is zero or NaN at all {size} draws of the reference or prior. "
             "Give the variables their constraints, or pass a reference= that overlaps the target."
         )
-    tuner = tuner_for(kernel, path.problem.space, population.position, PopulationTuner)
+    tuner = tuner_for(kernel, space, population.position, PopulationTuner)
     job.audit(path, population.position, kernel.uses_gradient)
     stages: list[Stage] = []
     stride, spent = 1.0, job.target.spent
@@ -83,10 +86,10 @@ def explore(job: Job, path: Path, kernel: Kernel, size: int) -> Pilot:
         job.bar.set_postfix_str(f"pilot at β = {end:.2g}", refresh=False)
         job.bar.update(moves)
     if not job.audit(path, population.position, kernel.uses_gradient):
-        return explore(job, path, kernel, size)
+        return explore(job, path, kernel)
     # A field's sweeps and weights do not pass through the target.
-    swept = sum(stage.moves for stage in stages) * job.target.cost(size)
-    return Pilot(stages, population, job.target.spent - spent + swept)
+    steps, spent = sum(stage.moves for stage in stages), job.target.spent - spent
+    return Pilot(stages, population, max(spent / steps, 2 * job.target.cost(size)) / size)
 
 
 def _stride(population: Population, guess: float) -> float:

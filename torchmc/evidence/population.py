@@ -9,8 +9,8 @@ from torchmc.diagnostics import weights
 from torchmc.dynamics import metropolis
 from torchmc.dynamics.point import Point
 from torchmc.dynamics.randomness import Randomness
-from torchmc.kernels.kernel import Kernel, Transition
-from torchmc.targets.path import Path, Tempered
+from torchmc.kernels.kernel import Kernel, Transition, Tuning
+from torchmc.targets.path import Path, Profile, Tempered
 
 _RESAMPLING_SHARE = 0.5
 """Particles are resampled when their weights are worth less than this share of them."""
@@ -21,6 +21,8 @@ class Population:
 
     `families` says which of the first particles each one descends from.
     """
+
+    _profile: Profile
 
     def __init__(
         self,
@@ -46,6 +48,10 @@ class Population:
         return self._profile.position
 
     @property
+    def has_gradient(self) -> bool:
+        return self._kernel.uses_gradient
+
+    @property
     def is_extinct(self) -> bool:
         return not self.log_weights.isfinite().any()
 
@@ -68,8 +74,11 @@ class Population:
             before = self._profile.at(view.beta)
         else:
             before = self._kernel.refresh(view, self._state._replace(position=self.position))
-        self._state, info = self._kernel.step(view, before, tuning, self._randomness)
-        self._stand(self._state.position)
+        self._state, info = self._kernel.step(view, before, self._dealt(tuning), self._randomness)
+        if isinstance(self._state, Point):
+            self._profile = self._path.profile_through(self._state, self.beta)
+        else:
+            self._stand(self._state.position)
         return Transition(before, self._state, info)
 
     def resample(self) -> None:
@@ -77,7 +86,8 @@ class Population:
         parents = weights.systematic(shares, len(shares), offset)
         self.log_weights = torch.full_like(shares, weights.log_mean(self.log_weights))
         self.families = self.families[parents]
-        self._stand(self.position[parents])
+        point = self._profile.at(self._tensor(self.beta)).rows(parents)
+        self._profile = self._path.profile_through(point, self.beta)
 
     def family_weights(self) -> Tensor:
         """The log of each family's total, which are all but independent (Chan and Lai 2013)."""
@@ -86,6 +96,13 @@ class Population:
         top = self.log_weights.max()
         shares = (self.log_weights - top).exp()
         return torch.zeros_like(shares).index_add_(0, self.families, shares).log_().add_(top)
+
+    def _dealt(self, tuning: Any) -> Any:
+        """Each particle takes one of the step sizes, at random."""
+        if not isinstance(tuning, Tuning):
+            return tuple(map(self._dealt, tuning))
+        picks = self._randomness.integers(len(tuning.step_size), self.families.shape)
+        return tuning._replace(step_size=tuning.step_size[picks])
 
     def _stand(self, position: Tensor) -> None:
         self._profile = self._path.profile(position, self._kernel.uses_gradient)

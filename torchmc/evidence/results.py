@@ -131,11 +131,12 @@ def weighed(
 ) -> Evidence:
     """The mean of independent weights. `remedy` is what to do if they have collapsed."""
     log_evidence, fault = weights.log_mean(log_weights), weights.collapse(log_weights)
+    effective = weights.weight_ess(log_weights)
     return Evidence(
         log_evidence=log_evidence,
         stderr=with_rounding(weights.relative_error(log_weights), log_evidence, particles),
         faults=[f"{fault} {remedy}"] if fault else [],
-        basis=f"{how}, with {len(log_weights)} particles worth {weights.weight_ess(log_weights):.0f}",
+        basis=f"{how}, with {len(log_weights)} particles worth {effective:.0f}",
         method=method,
         scope=scope,
         log_weights=log_weights,

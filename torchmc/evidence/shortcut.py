@@ -1,42 +1,52 @@
-"""Importance sampling from a fit to the pilot's particles, where those show that it is safe."""
+"""Importance sampling from a fit to the pilot's particles, where that is shown to be safe."""
 
 import copy
 import dataclasses
 import math
+from collections.abc import Callable
 
 from torchmc.diagnostics import weights
 from torchmc.evidence.fits import fit_to
 from torchmc.evidence.importance import Importance
 from torchmc.evidence.job import Job
 from torchmc.evidence.pilot import Pilot
+from torchmc.evidence.population import Population
 from torchmc.evidence.results import Evidence
 from torchmc.targets.path import Geometric, Path
 
-_FEWEST_FAMILIES = 8
-"""With fewer, the pilot could have lost one of two equal modes."""
 _LEAST_EFFICIENCY = 0.05
-_MOST_UNSEEN = 0.01
+_UNSEEN = 2.0
+"""A point whose log weight exceeds all the proposal's by this much lies where it does not reach."""
+_NEGLIGIBLE = 7.0
+"""A scout whose log weight is this far below the median is in a mode that has no mass."""
 
 
-def shortcut(job: Job, path: Path, pilot: Pilot, gradient: bool) -> Evidence | None:
-    """The fit must reach all of the pilot's particles, give even weights, and agree with it."""
+def shortcut(
+    job: Job, path: Path, pilot: Pilot, scouts: Callable[[], Population]
+) -> Evidence | None:
+    """The fit must give even weights, agree with the pilot, and reach every annealed particle."""
     space, population = path.problem.space, copy.copy(pilot.population)
-    families = population.family_weights()
-    if space.ranges or space.is_network or weights.weight_ess(families) < _FEWEST_FAMILIES:
+    if space.ranges or space.is_network:
         return None
+    families = population.family_weights()
     population.resample()
-    fitted = Geometric(fit_to(path.end, population.position, gradient), path.end)
-    size = len(population.position)
-    trial = Importance(job.trial(), fitted, size, gradient)
+    fitted = Geometric(fit_to(path.end, population.position, population.has_gradient), path.end)
+    trial = Importance(job.trial(), fitted)
     result = trial.estimate()
     if not result.reliable or result.ess < _LEAST_EFFICIENCY * len(result.log_weights):
         return None
-    unseen = trial.log_ratios(population.position) > result.log_weights.max() + 0.1
     gap = abs(result.log_evidence - weights.log_mean(families))
-    allowed = 4 * math.hypot(result.stderr, weights.relative_error(families))
-    if unseen.double().mean() > _MOST_UNSEEN or gap > allowed:
+    if gap > 5 * math.hypot(result.stderr, weights.relative_error(families)):
+        return None
+
+    def reaches(found: Population) -> bool:
+        alive = found.log_weights[found.log_weights.isfinite()]
+        counted = found.position[found.log_weights > alive.nanmedian() - _NEGLIGIBLE]
+        return not (trial.log_ratios(counted) > result.log_weights.max() + _UNSEEN).any()
+
+    if not reaches(population) or not reaches(scouts()):
         return None
     if job.particles or result.stderr > job.tolerance:
-        result = Importance(job, fitted, size, gradient).estimate()
+        result = Importance(job, fitted).estimate()
     basis = result.basis.replace("sampling", "sampling from a fit to an annealed pilot run")
     return dataclasses.replace(result, basis=basis, scope=path.scope) if result.reliable else None

@@ -94,7 +94,7 @@ class ParallelTempering(Kernel):
         # No ladder helps a draw at which the target's density is zero.
         rejections[parity::2] = (1 - chance).where(log_ratio.isfinite(), torch.nan)
         order = exchanged(accepted)
-        return Point(*(part[order] for part in profile.at(view.beta[order]))), order
+        return profile.at(view.beta[order]).rows(order), order
 
 
 def _followed(legs: Tensor, chains: int) -> tuple[Tensor, Tensor]:

@@ -79,16 +79,13 @@ class Autograd:
             for _, part, into in found:
                 into.copy_(part.reshape(-1))
             return likelihood * term.likelihood + prior
-        outputs, weights = [value for value, _, _ in found], [part for _, part, _ in found]
-        if isinstance(prior, Tensor) and prior.requires_grad:
-            outputs, weights, prior = (
-                [*outputs, prior],
-                [*weights, torch.ones_like(prior)],
-                prior.detach(),
-            )
-        if outputs:
-            slope.copy_(torch.autograd.grad(outputs, position, weights)[0])
-        return likelihood * term.likelihood + prior
+        # Its gradient is the chain rule's. Passing the parts as grad_outputs would import sympy.
+        linear = sum(((value * part).sum() for value, part, _ in found), prior)
+        if isinstance(linear, Tensor) and linear.requires_grad:
+            slope.copy_(torch.autograd.grad(linear, position)[0])
+        return likelihood * term.likelihood + (
+            prior.detach() if isinstance(prior, Tensor) else prior
+        )
 
     def _pieces(self, slope: Tensor) -> Sequence[Tensor]:
         sizes = self._problem.space.sizes

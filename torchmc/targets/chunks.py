@@ -37,7 +37,7 @@ class Chunked(View):
         if self.space.device.type == "cpu":
             width = min(width, max(_FEWEST_WORTH_A_PASS, _CACHED_ELEMENTS // elements))
         self.width = power_of_two(min(width, MOST_AT_ONCE))
-        self.target = Target(problem, self.width)
+        self.target = Target(problem, self.width, patient=True)
         self._passes = problem.table().size / len(first[-1]) if first else 1
         self._elements, self.spent = elements, 0.0
 
@@ -78,6 +78,6 @@ class _Counting(TorchFunctionMode):
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         result = func(*args, **(kwargs or {}))
-        if isinstance(result, Tensor) and not result._is_view():
+        if isinstance(result, Tensor) and not result._is_view() and func is not Tensor.clone:
             self.elements += result.numel()
         return result

@@ -16,6 +16,9 @@ from torchmc.targets.field import MarkovField
 from torchmc.targets.references import Reference, reference_for
 from torchmc.targets.view import View
 
+_LEAST_RESOLVED = 1e-5
+"""At a smaller β, the target's part of a float32 gradient may be lost in rounding."""
+
 
 class Profile(NamedTuple):
     """Some positions, evaluated once for every β. That is float64, and [chains] or [1]."""
@@ -46,6 +49,10 @@ class Path(ABC):
     def evaluate(self, position: Tensor, beta: Tensor, gradient: bool) -> Point:
         return self.profile(position, gradient).at(beta)
 
+    def profile_through(self, point: Point, beta: float) -> Profile:
+        """That of a point which was evaluated at this β."""
+        return self.profile(point.position, bool(point.gradient.numel()))
+
 
 class Geometric(Path):
     """reference^(1 − β) · target^β. From a prior, that is prior · likelihood^β."""
@@ -60,6 +67,14 @@ class Geometric(Path):
     def profile(self, position: Tensor, gradient: bool) -> Profile:
         start, end = (side.evaluate(position, gradient) for side in (self.start, self.end))
         return _between(start, end)
+
+    def profile_through(self, point: Point, beta: float) -> Profile:
+        """It is linear in β, so the target need not be evaluated again."""
+        if beta < _LEAST_RESOLVED:
+            return super().profile_through(point, beta)
+        start = self.start.evaluate(point.position, bool(point.gradient.numel()))
+        beyond = (near.lerp(far, 1 / beta) for near, far in zip(start[1:], point[1:], strict=True))
+        return _between(start, Point(point.position, *beyond))
 
 
 class FieldPath(Path):

@@ -25,6 +25,10 @@ _WIDENING = 100
 _WIDEST_TRANSFORMED = 5.0
 """A logarithm or a logit that is spread wider than this mostly overflows."""
 _FALL = 0.5
+_FOUND_MODES = (
+    "With no reference= to anneal from, it covers only the modes that were found, within about "
+    f"{_WIDENING} times the target's width of init."
+)
 
 
 class Reference(ABC):
@@ -45,7 +49,7 @@ class Stated(Reference):
 
     def __init__(self, problem: Problem, joint: priors.JointPrior) -> None:
         self._space, self._joint = problem.space, joint
-        self._target = Target(_PriorAlone(problem, joint), 1, compile=False)
+        self._target = Target(_PriorAlone(problem, joint), 1, compile=False, patient=True)
 
     def draw(self, count: int, randomness: Randomness) -> Tensor:
         with randomness.lent():
@@ -55,29 +59,14 @@ class Stated(Reference):
         return self._target.evaluate(position, gradient)
 
 
-class Broad(Reference):
-    """A Gaussian that is far wider than the target is at its start; uniform for whole numbers."""
+class Box(Reference):
+    """Independent coordinates: Gaussian if real, and uniform over `scale` values if whole."""
 
-    scope = (
-        "With no reference= to anneal from, it covers only the modes that were found, within "
-        f"about {_WIDENING} times the target's width of init."
-    )
-
-    def __init__(self, target: View) -> None:
-        self._space = space = target.space
-        self._center = target.problem.start()[0].clone()
-        if endless := [name for name in space.ranges if space.states(name) == math.inf]:
-            raise ValueError(f"the whole numbers {endless} have no bound, so give reference=")
-        widths = _widths(target, self._center)
-        self._scale = _WIDENING * widths
-        for span in map(space.span, space.transforms):
-            self._scale[span] = self._scale[span].clamp(max=_WIDEST_TRANSFORMED) + widths[span]
-        for name, (low, high) in space.ranges.items():
-            self._center[space.span(name)] = (low + high).flatten() / 2
-            self._scale[space.span(name)] = (high - low + 1).flatten()
+    def __init__(self, space: Space, center: Tensor, scale: Tensor, scope: str = "") -> None:
+        self._space, self._center, self._scale, self.scope = space, center, scale, scope
         self._real = ~space.is_discrete
-        log_volume = self._scale.double().log().sum() + self._real.sum() * math.log(math.tau) / 2
-        self._peak = -log_volume
+        gaussians = self._real.sum(dtype=torch.float64)
+        self._peak = -(scale.double().log().sum() + gaussians * math.log(math.tau) / 2)
 
     def draw(self, count: int, randomness: Randomness) -> Tensor:
         like = self._center.expand(count, -1)
@@ -98,11 +87,13 @@ def reference_for(target: View, given: Any) -> Reference:
     if isinstance(given, Reference):
         return given
     if given is None and not isinstance(problem, Posterior):
-        return Broad(target)
+        return _broad(target)
     if given is None or (isinstance(given, str) and given == "prior"):
         if not isinstance(problem, Posterior):
             raise ValueError("a Density has no prior of its own: pass a distribution as reference=")
         require_proper(problem.prior, problem.space.device)
+        if normal := problem.normal_prior(problem.space.names):
+            return Box(problem.space, normal.loc, normal.scale)
         return Stated(problem, problem.prior)
     if not isinstance(given, Distribution | Mapping):
         raise TypeError(
@@ -158,6 +149,21 @@ def _require_cover(space: Space, joint: priors.JointPrior) -> None:
                     f"the reference of {name!r} has no mass at some values that the variable may "
                     "take. Use a wider one, or give the variable the same bounds as a constraint."
                 )
+
+
+def _broad(target: View) -> Box:
+    """Far wider than the target is at its start."""
+    space, center = target.space, target.problem.start()[0].clone()
+    if endless := [name for name in space.ranges if space.states(name) == math.inf]:
+        raise ValueError(f"the whole numbers {endless} have no bound, so give reference=")
+    widths = _widths(target, center)
+    scale = _WIDENING * widths
+    for span in map(space.span, space.transforms):
+        scale[span] = scale[span].clamp(max=_WIDEST_TRANSFORMED) + widths[span]
+    for name, (low, high) in space.ranges.items():
+        center[space.span(name)] = (low + high).flatten() / 2
+        scale[space.span(name)] = (high - low + 1).flatten()
+    return Box(space, center, scale, "" if space.is_discrete.all() else _FOUND_MODES)
 
 
 def _widths(target: View, center: Tensor) -> Tensor:

@@ -12,30 +12,34 @@ from torchmc.dynamics.point import Point
 from torchmc.targets.autograd import Autograd, Term
 from torchmc.targets.data import Batch
 from torchmc.targets.problem import Problem
-from torchmc.targets.tracing import Program
+from torchmc.targets.tracing import Eager, Program
 from torchmc.targets.view import View
 
 _LOG = logging.getLogger("torchmc")
 
 _MOST_PROGRAMS = 12
 """Batches of ever new shapes would cost more to trace than tracing saves."""
+_PATIENCE = 1000
 CHECKED_CHAINS = 2
 
 
 class Target(View):
     """Evaluates a problem in the fastest way that agrees with plain autograd.
 
-    `compile` is True to compile at once, False never to, and None to go by `expect`.
+    `compile` is True to compile at once, False never to, and None to go by `expect`. If
+    `patient`, it traces a graph only once there have been enough calls to repay that.
     """
 
-    def __init__(self, problem: Problem, chains: int, compile: bool | None = None) -> None:
+    def __init__(
+        self, problem: Problem, chains: int, compile: bool | None = None, patient: bool = False
+    ) -> None:
         self.problem, self.space = problem, problem.space
         self.autograd = Autograd(problem)
-        self._compile = compile
+        self._compile, self._first_kind = compile, Eager if patient else Program
         self._batches = problem.batches(chains)
         whole = isinstance(self._batches, list) and len(self._batches) == 1
         self._whole: Batch | None = next(iter(self._batches)) if whole else None
-        self._programs: dict[Any, Program | None] = {}
+        self._programs: dict[Any, Eager | Program | None] = {}
         self._uncompiled: dict[Program, Callable[[Callable[..., Any]], None]] = {}
         self.traces = problem.traceable
 
@@ -89,9 +93,11 @@ class Target(View):
         if not self.autograd.strict and (self.traces or prior_alone):
             key = (term, position.shape, batch is None, *(t.shape for t in batch or ()))
             if key not in self._programs and len(self._programs) < _MOST_PROGRAMS:
-                with torch.inference_mode(False):
-                    self._programs[key] = self._trace(term, position, batch)
-            if program := self._programs.get(key):
+                self._programs[key] = self._prepare(self._first_kind, term, position, batch)
+            program = self._programs.get(key)
+            if isinstance(program, Eager) and program.calls == _PATIENCE:
+                self._programs[key] = self._prepare(Program, term, position, batch) or program
+            if program:
                 program.calls += 1
                 try:
                     return program.run(position.contiguous(), *map(Tensor.contiguous, batch or ()))
@@ -109,7 +115,10 @@ class Target(View):
     def _data(self, batch: Batch | None) -> Batch:
         return (self._whole or ()) if batch is None else batch
 
-    def _trace(self, term: Term, position: Tensor, batch: Batch | None) -> Program | None:
+    @torch.inference_mode(False)
+    def _prepare(
+        self, kind: type[Eager | Program], term: Term, position: Tensor, batch: Batch | None
+    ) -> Eager | Program | None:
         def log_density(one: Tensor, *given: Tensor) -> Tensor:
             values, prior = term.prior_part(self.problem, one)
             if not term.likelihood:
@@ -127,15 +136,16 @@ class Target(View):
                 raise ArithmeticError("its results differ from those of plain autograd")
 
         try:
-            program = Program(log_density, inputs, term.gradient, term.per_chain)
+            program = kind(log_density, inputs, term.gradient, term.per_chain)
             verify(program.run)
         except Exception as error:  # Whatever the model does, plain autograd can still run it.
-            self.stop_tracing(error)
+            if kind is self._first_kind:
+                self.stop_tracing(error)
             return None
-        if self._compile is not False:
+        if isinstance(program, Program) and self._compile is not False:
             self._uncompiled[program] = verify
-        if self._compile:
-            self._speed_up(program)
+            if self._compile:
+                self._speed_up(program)
         return program
 
     def _speed_up(self, program: Program) -> None:

@@ -1,7 +1,8 @@
-"""A function of one position, as a graph of torch operations on all the chains at once."""
+"""A function of one position, on all the chains at once: by `vmap`, or as a traced graph."""
 
 import warnings
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any
 
 import torch
@@ -9,6 +10,7 @@ from torch import Tensor, fx
 from torch.fx.experimental.proxy_tensor import make_fx
 
 from torchmc.targets import graphs
+from torchmc.targets.products import VectorsFirst
 from torchmc.targets.simplify import simplified, with_fusible_products
 from torchmc.targets.validity import Validity
 
@@ -18,16 +20,35 @@ Function = Callable[..., Tensor]
 _LARGE_CONVOLUTION = 1 << 18
 
 
+class Eager:
+    """As a `Program`, with nothing to prepare, and about half a millisecond more to each call."""
+
+    def __init__(
+        self, function: Function, inputs: Sequence[Tensor], gradient: bool, per_chain: bool
+    ) -> None:
+        dims = (0, *[0 if per_chain else None] * (len(inputs) - 1))
+        self._many, self._gradient = torch.vmap(partial(_guarded, function), dims), gradient
+        self.calls = 0
+
+    def run(self, position: Tensor, *batch: Tensor) -> tuple[Tensor, Tensor]:
+        quiet = warnings.catch_warnings(action="ignore")
+        with quiet, torch.inference_mode(False), torch.set_grad_enabled(self._gradient):
+            leaf = position.nan_to_num().requires_grad_(self._gradient)
+            value, valid = self._many(leaf, *(t.clone() if t.is_inference() else t for t in batch))
+            if not self._gradient:
+                return valid, position[:, :0]
+            if not value.requires_grad:
+                return valid, torch.zeros_like(position)
+            return valid, torch.autograd.grad(value.sum(), leaf, materialize_grads=True)[0]
+
+
 class Program:
     """Takes positions and a batch, of fixed shapes, to log densities and their gradients."""
 
     def __init__(
         self, function: Function, inputs: Sequence[Tensor], gradient: bool, per_chain: bool
     ) -> None:
-        def guarded(*arguments: Tensor) -> tuple[Tensor, Tensor]:
-            with Validity() as validity:
-                value = function(*arguments)
-            return value, validity.applied_to(value.detach())
+        guarded = partial(_guarded, function)
 
         def one(*arguments: Tensor) -> tuple[Tensor, Tensor]:
             if not gradient:
@@ -70,6 +91,13 @@ class Program:
         options = {"cpp_wrapper": self._inputs[0].is_cpu and not linalg, "size_asserts": False}
         with warnings.catch_warnings(action="ignore"), torch.no_grad():
             return _inductor.compile(graph, list(self._inputs), options)
+
+
+def _guarded(function: Function, *arguments: Tensor) -> tuple[Tensor, Tensor]:
+    """The value to differentiate, and a copy that is −∞ where a check failed."""
+    with VectorsFirst(), Validity() as validity:
+        value = function(*arguments)
+    return value, validity.applied_to(value.detach())
 
 
 def _convolved(module: fx.GraphModule) -> int:
