@@ -1,10 +1,8 @@
 """Adaptive tempered SMC, which finds a schedule and a tuning for the runs that count."""
 
 import math
-from collections.abc import Iterator
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
-import numpy as np
 import torch
 from torch import Tensor
 
@@ -13,6 +11,7 @@ from torchmc.adaptation.population import PARTICLES_PER_DIMENSION, PopulationTun
 from torchmc.errors import SamplingError
 from torchmc.evidence.job import Job
 from torchmc.evidence.population import Population
+from torchmc.evidence.schedule import Schedule, Stage
 from torchmc.kernels.kernel import Kernel
 from torchmc.targets.path import Path
 
@@ -24,32 +23,12 @@ _MOST_STAGES = 20_000
 _SEARCHES = 60
 
 
-class Stage(NamedTuple):
-    """The way up to a β. It took the pilot so many `moves`."""
-
-    beta: float
-    moves: int
-    tuning: Any
-
-
 class Pilot(NamedTuple):
     """`seconds` is the estimated cost of one step of one particle."""
 
-    stages: list[Stage]
+    schedule: Schedule
     population: Population
     seconds: float
-
-    @property
-    def steps(self) -> int:
-        return sum(stage.moves for stage in self.stages)
-
-    def schedule(self, steps: int) -> Iterator[tuple[float, Any]]:
-        """So many values of β up to 1, spread as the pilot's moves were, each with a tuning."""
-        knots = np.cumsum([0, *(stage.moves for stage in self.stages)])
-        places = np.linspace(0, knots[-1], steps + 1)[1:]
-        betas = np.interp(places, knots, [0, *(stage.beta for stage in self.stages)])
-        for beta, index in zip(betas.tolist(), knots[1:].searchsorted(places), strict=True):
-            yield beta, self.stages[index].tuning
 
 
 def explore(job: Job, path: Path, kernel: Kernel) -> Pilot:
@@ -88,8 +67,10 @@ def explore(job: Job, path: Path, kernel: Kernel) -> Pilot:
     if not job.audit(path, population.position, kernel.uses_gradient):
         return explore(job, path, kernel)
     # A field's sweeps and weights do not pass through the target.
-    steps, spent = sum(stage.moves for stage in stages), job.target.spent - spent
-    return Pilot(stages, population, max(spent / steps, 2 * job.target.cost(size)) / size)
+    schedule, spent = Schedule(stages), job.target.spent - spent
+    return Pilot(
+        schedule, population, max(spent / schedule.steps, 2 * job.target.cost(size)) / size
+    )
 
 
 def _stride(population: Population, guess: float) -> float:

@@ -1,5 +1,6 @@
 """Weighted particles on a path: the one loop of annealed importance sampling and of SMC."""
 
+import math
 from typing import Any
 
 import torch
@@ -42,6 +43,7 @@ class Population:
         if alive.any() and not alive.all():  # No kernel can move from a density of zero.
             self._stand(position.where(alive.unsqueeze(-1), position[alive][0]))
         self._state: Any = None
+        self._recent = torch.zeros_like(self.log_weights)
 
     @property
     def position(self) -> Tensor:
@@ -61,7 +63,12 @@ class Population:
 
     def reweight(self, beta: float) -> None:
         """Go to a new β, and resample if that is due."""
-        self.log_weights, self.beta = self.log_weights + self.gains(self.beta, beta), beta
+        gains = self.gains(self.beta, beta)
+        self.log_weights, self._recent, self.beta = (
+            self.log_weights + gains,
+            self._recent + gains,
+            beta,
+        )
         count = len(self.log_weights)
         if self._resamples and 0 < weights.weight_ess(self.log_weights) < _RESAMPLING_SHARE * count:
             self.resample()
@@ -85,9 +92,14 @@ class Population:
         shares, offset = self.log_weights.softmax(0), self._randomness.shared.random()
         parents = weights.systematic(shares, len(shares), offset)
         self.log_weights = torch.full_like(shares, weights.log_mean(self.log_weights))
-        self.families = self.families[parents]
+        self.families, self._recent = self.families[parents], self._recent[parents]
         point = self._profile.at(self._tensor(self.beta)).rows(parents)
         self._profile = self._path.profile_through(point, self.beta)
+
+    def recent_variance(self) -> float:
+        """Of what the log weights have gained since the last call. It is deaf to huge losses."""
+        recent, self._recent = self._recent, torch.zeros_like(self._recent)
+        return max(0.0, math.log(len(recent) / max(1.0, weights.weight_ess(recent))))
 
     def family_weights(self) -> Tensor:
         """The log of each family's total, which are all but independent (Chan and Lai 2013)."""

@@ -2,10 +2,8 @@
 
 import copy
 import dataclasses
-import math
 from collections.abc import Callable
 
-from torchmc.diagnostics import weights
 from torchmc.evidence.fits import fit_to
 from torchmc.evidence.importance import Importance
 from torchmc.evidence.job import Job
@@ -24,19 +22,15 @@ _NEGLIGIBLE = 7.0
 def shortcut(
     job: Job, path: Path, pilot: Pilot, scouts: Callable[[], Population]
 ) -> Evidence | None:
-    """The fit must give even weights, agree with the pilot, and reach every annealed particle."""
+    """The fit must give even weights, and reach wherever an annealed particle has gone."""
     space, population = path.problem.space, copy.copy(pilot.population)
     if space.ranges or space.is_network:
         return None
-    families = population.family_weights()
     population.resample()
     fitted = Geometric(fit_to(path.end, population.position, population.has_gradient), path.end)
     trial = Importance(job.trial(), fitted)
     result = trial.estimate()
     if not result.reliable or result.ess < _LEAST_EFFICIENCY * len(result.log_weights):
-        return None
-    gap = abs(result.log_evidence - weights.log_mean(families))
-    if gap > 5 * math.hypot(result.stderr, weights.relative_error(families)):
         return None
 
     def reaches(found: Population) -> bool:

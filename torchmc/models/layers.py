@@ -80,13 +80,12 @@ class Layers:
         Each chain is offered hidden units drawn given one of the visible `guides`, at random. So
         chains are shared out among the guides' modes in proportion to the mass of each.
         """
-        logits, count = self.up(guides), len(hidden)
+        logits, count = self._guiding(guides), len(hidden)
         self._randomness.begin(next(self._steps))
         picks = self._randomness.integers(len(guides), [count])
         both = torch.cat([hidden, self.switch(logits.index_select(0, picks))])
         offered = self._affine(both, logits.T, -softplus(logits).sum(1)).logsumexp(1)
-        energies = Energies(self.weight, self.visible_bias, self.hidden_bias, self.gaussian)
-        before, after = (energies.hidden_free(both, self.down(both)) + offered).split(count)
+        before, after = (self._hidden_free(both) + offered).view(2, count)
         accepted, _ = metropolis.accepts(before - after, self._randomness)
         return both[count:].where(accepted.unsqueeze(1), hidden)
 
@@ -122,6 +121,13 @@ class Layers:
             inputs += normal_like([inputs], [0], self._key, next(self._steps))[0]
         return inputs
 
+    def _guiding(self, guides: Tensor) -> Tensor:
+        return self.up(guides)
+
+    def _hidden_free(self, hidden: Tensor) -> Tensor:
+        energies = Energies(self.weight, self.visible_bias, self.hidden_bias, self.gaussian)
+        return energies.hidden_free(hidden, self.down(hidden))
+
     @cached_property
     def _randomness(self) -> Randomness:
         return Randomness(self._key, self.weight.device)
@@ -144,3 +150,12 @@ class TemperedLayers(Layers):
     def down(self, hidden: Tensor) -> Tensor:
         inputs = super().down(hidden)
         return torch.lerp(self._base, inputs, self._beta, out=inputs)
+
+    def _guiding(self, guides: Tensor) -> Tensor:
+        return super().up(guides).mul_(self._beta.max())
+
+    def _hidden_free(self, hidden: Tensor) -> Tensor:
+        """Of each chain's own units, and then of those that it is offered."""
+        free = super()._hidden_free
+        cooled = (1 - self._beta) * self.hidden_bias
+        return torch.cat([free(half) + (half * cooled).sum(-1) for half in hidden.chunk(2)])

@@ -14,9 +14,12 @@ from torchmc.models.layers import Layers, TemperedLayers
 from torchmc.targets.data import Batch
 from torchmc.targets.field import MarkovField
 from torchmc.targets.space import Space, Values
-from torchmc.tensors import as_tensor
+from torchmc.tensors import as_tensor, spaced
 
-_SURVEY_CHAINS, _SURVEY_STEPS = 256, 200
+_SURVEY_CHAINS, _SURVEY_STEPS, _SCOUTING_STEPS = 256, 200, 20
+_JUMP_INTERVAL = 4
+_MOST_JUMPING = 128
+"""With more hidden units, no jump is accepted."""
 _SMOOTHING = 0.01
 """No base rate is nearer than this to 0 or 1."""
 
@@ -27,6 +30,8 @@ class VisibleUnits(MarkovField):
     observed = ("free_energy",)
     _base: Tensor
     """The visible biases of the base-rate model, which has no weights."""
+    _guides: Tensor | None = None
+    """For jumps between modes, without which annealing lags where one takes over from another."""
 
     def __init__(
         self, energies: Energies, std: Tensor, given: Tensor, clamp: Tensor | None
@@ -39,19 +44,26 @@ class VisibleUnits(MarkovField):
         return self._placed(Layers(*self._energies, key).starts(chains))
 
     def swept(self, position: Tensor, key: int, beta: Tensor | None = None) -> Tensor:
-        layers = Layers(*self._energies, key)
-        if beta is not None:
-            layers = TemperedLayers(self._energies, key, self._base, beta)
-        return self._placed(layers.gibbs(self._units(position), 1))
+        visible = self._units(position)
+        if beta is None:
+            return self._placed(Layers(*self._energies, key).gibbs(visible, 1))
+        layers = TemperedLayers(self._energies, key, self._base, beta)
+        hidden = layers.hidden(visible)
+        if self._guides is not None and key % _JUMP_INTERVAL == 0:
+            hidden = layers.jump(hidden, self._guides)
+        return self._placed(layers.visible(hidden))
 
     def based_on(self, reference: Any, key: int) -> Self:
         """The base rates are the means of some data, or by default of the model's own draws."""
-        energies, based = self._energies, copy.copy(self)
-        if reference is None:
-            means = Layers(*energies, key).generate(_SURVEY_CHAINS, _SURVEY_STEPS, True).mean(0)
-        else:
-            means = self._units(self._read(reference)[0]).mean(0)
-        based._base = means if energies.gaussian else means.logit(_SMOOTHING)
+        layers, based = Layers(*self._energies, key), copy.copy(self)
+        rows = None if reference is None else self._units(self._read(reference)[0])
+        drawn = layers.generate(_SURVEY_CHAINS, _SURVEY_STEPS, mean=True)
+        means = (drawn if rows is None else rows).mean(0)
+        based._base = means if layers.gaussian else means.logit(_SMOOTHING)
+        if self._clamp is None and len(layers.hidden_bias) <= _MOST_JUMPING:
+            found = [drawn, layers.gibbs(layers.starts(_SURVEY_CHAINS // 4), _SCOUTING_STEPS)]
+            found += [] if rows is None else [rows[spaced(len(rows), _SURVEY_CHAINS // 4)]]
+            based._guides = torch.cat([*found, means.expand(_SURVEY_CHAINS // 8, -1)])
         return based
 
     def base_draws(self, count: int, key: int) -> Tensor:
