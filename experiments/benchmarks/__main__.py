@@ -8,7 +8,7 @@ import torch
 from experiments.benchmarks.models import WORKLOADS
 from experiments.posteriordb import MODELS
 
-PARTS = ["minibatch", "gradient", "diagnostics", "gibbs", "whole_run"]
+PARTS = ["minibatch", "gradient", "diagnostics", "gibbs", "evidence", "whole_run"]
 
 
 def main(argv: list[str] | None = None) -> None:

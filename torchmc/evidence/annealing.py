@@ -21,7 +21,9 @@ _NAMES = {"ais": "annealed importance sampling", "smc": "tempered SMC"}
 
 _VARIANCES = {"ais": 0.5, "smc": 2.0}
 """Of the relative weights. At less, more particles are as good a use of time as more steps."""
-_LEAST_GROWTH, _MOST_GROWTH = 3, 8
+_LEAST_GROWTH, _MOST_GROWTH, _LEAST_FALL = 3, 8, 0.8
+_SCOUTING_SECONDS, _MOST_SCOUTS = 0.25, 1 << 15
+_PLANNING_INTERVAL = 200
 _KEPT_ELEMENTS = 1 << 24
 _REMEDY = "Anneal more slowly, with a larger steps=, or set tolerance= to lift the limit on time."
 
@@ -40,7 +42,7 @@ class Annealing:
     def estimate(self, steps: int | None) -> Evidence:
         job = self._job
         self._schedule = self._schedule.stretched(steps) if steps else self._rehearsed()
-        seconds = self._size * self._schedule.steps * self._pilot.seconds
+        seconds = self._schedule.steps * self._step_cost(self._size)
         log_weights = job.gathered(self._batch, self._size, seconds, fewest=1)
         batches, own = zip(*self._kept, strict=True)
         particles = Particles(self._path.problem, torch.cat(own), batches.__iter__)
@@ -50,7 +52,9 @@ class Annealing:
     def scouts(self) -> Population:
         """Annealed quickly, and never resampled, so that none that finds a mode is lost."""
         quick = Schedule([stage._replace(steps=1) for stage in self._pilot.schedule.stages])
-        return self._forward(self._job.most_at_once, quick, resamples=False)[0]
+        seconds = _SCOUTING_SECONDS / (quick.steps * self._pilot.evaluations)
+        count = self._job.afforded(seconds, self._job.most_at_once, _MOST_SCOUTS)
+        return self._forward(count, quick, resamples=False)[0]
 
     def bounded(self, forward: Evidence, exact: Tensor) -> Evidence:
         """By running backwards from exact draws too (Grosse, Ghahramani and Adams 2015)."""
@@ -71,30 +75,31 @@ class Annealing:
             ]
         return dataclasses.replace(forward, bounds=bounds, faults=faults)
 
+    def _step_cost(self, size: int) -> float:
+        return self._pilot.evaluations * self._job.target.cost(size)
+
     def _rehearsed(self) -> Schedule:
         """Ever slower runs show where the weights' variance arises, until it is at the aim."""
         job, schedule, size = self._job, self._schedule, len(self._pilot.population.families)
-        planned = self._size * job.batches(self._size, 1) + size
+        planned = job.batches(self._size, 1) * self._step_cost(self._size) + self._step_cost(size)
+        shorter, earlier = schedule, math.inf
         while True:
             run, variances = self._forward(size, schedule, self._method == "smc")
-            job.budget -= size * schedule.steps * self._pilot.seconds
+            job.budget -= schedule.steps * self._step_cost(size)
+            if sum(variances) > _LEAST_FALL * earlier:  # It comes of modes that no move crosses.
+                return shorter
             spread = size * min(weights.relative_error(run.family_weights()), 1) ** 2
             total = max(spread if self._method == "smc" else math.log1p(spread), sum(variances))
             shares = schedule.difficulties(variances)
-            gain = sum(shares) ** 2 / sum(
-                s**2 * schedule.steps / own.steps
-                for s, own in zip(shares, schedule.stages, strict=True)
-            )
-            wanted = schedule.steps * total * gain / _VARIANCES[self._method]
-            affordable = job.budget / (planned * self._pilot.seconds)
+            wanted = schedule.steps * total * schedule.saving(shares) / _VARIANCES[self._method]
+            affordable = job.budget / planned
             steps = max(schedule.steps, min(wanted, affordable, _MOST_GROWTH * schedule.steps))
             longer = schedule.stretched(math.ceil(steps), shares)
             if steps < _LEAST_GROWTH * schedule.steps:
                 return longer
-            schedule = longer
+            shorter, earlier, schedule = schedule, sum(variances), longer
 
     def _batch(self) -> Tensor:
-        self._job.target.target.expect(self._job.batches(self._size, 4))
         run, _ = self._forward(self._size, self._schedule, self._method == "smc")
         if len(self._kept) * run.position.numel() < _KEPT_ELEMENTS:
             self._kept.append(
@@ -110,12 +115,15 @@ class Annealing:
             self._path, self._kernel, start, beta, resamples, self._job.stream()
         )
         variances = []
-        for step in steps:
+        for count, step in enumerate(steps, 1):
             if not population.is_extinct:
                 population.reweight(step.beta)
                 population.move(step.tuning)
             if step.ends_stage:
                 variances.append(population.recent_variance())
+            if count % _PLANNING_INTERVAL == 0:
+                ahead = self._job.batches(self._size, 2) * self._schedule.steps - count
+                self._job.target.target.expect(ahead / _PLANNING_INTERVAL)
             self._job.bar.update()
         return population, variances
 

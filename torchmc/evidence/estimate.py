@@ -11,10 +11,11 @@ from torchmc import arguments
 from torchmc.draws.draws import Draws
 from torchmc.evidence.annealing import Annealing
 from torchmc.evidence.bridge import bridged
-from torchmc.evidence.fits import Fit, fit_to, laplace
+from torchmc.evidence.fits import fit_to, laplace
 from torchmc.evidence.given import positions_of, require_enough
 from torchmc.evidence.importance import Importance
 from torchmc.evidence.job import FEWEST_PARTICLES, Job
+from torchmc.evidence.mixture import Mixture
 from torchmc.evidence.pilot import explore
 from torchmc.evidence.results import Evidence
 from torchmc.evidence.shortcut import shortcut
@@ -109,7 +110,7 @@ def estimate_evidence(
             plain = method is None and kernel is None and steps is None
             with torch.inference_mode():
                 result = _annealed(job, path, moves, method, steps, position, plain)
-    if problem.space.is_network and isinstance(problem, Posterior) and path.scope == Fit.scope:
+    if problem.space.is_network and isinstance(problem, Posterior) and path.scope == Mixture.scope:
         result = dataclasses.replace(result, faults=[*result.faults, _ONE_OF_MANY])
     result.warn_if_unreliable()
     return result

@@ -14,7 +14,7 @@ from torchmc.diagnostics import weights
 from torchmc.dynamics.randomness import Randomness
 from torchmc.errors import SamplingWarning
 from torchmc.targets.audit import audit
-from torchmc.targets.chunks import MOST_AT_ONCE, Chunked, power_of_two
+from torchmc.targets.chunks import Chunked, power_of_two
 from torchmc.targets.field import MarkovField
 from torchmc.targets.path import Path
 from torchmc.targets.target import CHECKED_CHAINS
@@ -25,7 +25,7 @@ _TOLERANCE = 0.02
 _BUDGET_SECONDS = 90.0
 """As `Chunked.cost` estimates them, so that a seed fixes the result on any machine."""
 _GROWTH = 4
-_USUAL_BATCH, _BATCH_SECONDS, _BATCH_ELEMENTS = 128, 0.05, 1 << 24
+_BATCH_SIZES, _BATCH_SECONDS, _BATCH_ELEMENTS = (128, 1024), 0.05, 1 << 24
 
 
 class Job:
@@ -54,12 +54,15 @@ class Job:
         randomness.begin(next(self._streams))
         return Randomness(randomness.key(), randomness.device)
 
+    def afforded(self, seconds: float, fewest: int, most: int) -> int:
+        """The particles that one evaluation takes in about that time, within bounds and memory."""
+        count = min(max(fewest, most * seconds / self.target.cost(most)), most)
+        count = min(count, _BATCH_ELEMENTS / self.target.space.dim)
+        return max(FEWEST_PARTICLES, power_of_two(count))
+
     @property
     def most_at_once(self) -> int:
-        """Particles. It is fewer if they are costly, or large."""
-        most = max(_USUAL_BATCH, MOST_AT_ONCE * _BATCH_SECONDS / self.target.cost(MOST_AT_ONCE))
-        most = min(most, MOST_AT_ONCE, _BATCH_ELEMENTS / self.target.space.dim)
-        return max(FEWEST_PARTICLES, power_of_two(most))
+        return self.afforded(_BATCH_SECONDS, *_BATCH_SIZES)
 
     @property
     def batch_size(self) -> int:

@@ -24,11 +24,11 @@ _SEARCHES = 60
 
 
 class Pilot(NamedTuple):
-    """`seconds` is the estimated cost of one step of one particle."""
+    """One of its steps costs as much as so many `evaluations` of the target."""
 
     schedule: Schedule
     population: Population
-    seconds: float
+    evaluations: float
 
 
 def explore(job: Job, path: Path, kernel: Kernel) -> Pilot:
@@ -68,9 +68,7 @@ def explore(job: Job, path: Path, kernel: Kernel) -> Pilot:
         return explore(job, path, kernel)
     # A field's sweeps and weights do not pass through the target.
     schedule, spent = Schedule(stages), job.target.spent - spent
-    return Pilot(
-        schedule, population, max(spent / schedule.steps, 2 * job.target.cost(size)) / size
-    )
+    return Pilot(schedule, population, max(2, spent / schedule.steps / job.target.cost(size)))
 
 
 def _stride(population: Population, guess: float) -> float:

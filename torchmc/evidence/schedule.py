@@ -54,3 +54,8 @@ class Schedule:
         """
         pairs = zip(self.stages, variances, strict=True)
         return [math.sqrt(stage.steps * variance) + 1e-3 for stage, variance in pairs]
+
+    def saving(self, difficulties: Sequence[float]) -> float:
+        """The variance with the steps so shared out, over the variance now."""
+        pairs = zip(self.stages, difficulties, strict=True)
+        return sum(difficulties) ** 2 / self.steps / sum(d**2 / stage.steps for stage, d in pairs)

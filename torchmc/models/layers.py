@@ -84,7 +84,9 @@ class Layers:
         self._randomness.begin(next(self._steps))
         picks = self._randomness.integers(len(guides), [count])
         both = torch.cat([hidden, self.switch(logits.index_select(0, picks))])
-        offered = self._affine(both, logits.T, -softplus(logits).sum(1)).logsumexp(1)
+        offered = self._affine(both, logits.T, -softplus(logits).sum(1))
+        # An exponential that underflows is ten times as slow.
+        offered = offered.clamp_(min=offered.amax(1, keepdim=True) - 80).logsumexp(1)
         before, after = (self._hidden_free(both) + offered).view(2, count)
         accepted, _ = metropolis.accepts(before - after, self._randomness)
         return both[count:].where(accepted.unsqueeze(1), hidden)

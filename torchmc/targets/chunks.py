@@ -14,10 +14,11 @@ from torchmc.targets.problem import Problem
 from torchmc.targets.target import Target
 from torchmc.targets.view import View
 
-MOST_AT_ONCE = 1024
-_FEWEST_WORTH_A_PASS = 16
+_FEWEST_WORTH_A_PASS, _WIDEST = 16, 1 << 14
+_KERNEL_PASSES = 16
+"""About so many times does a kernel touch a position, for each evaluation."""
 _CACHED_ELEMENTS, _MOST_ELEMENTS = 1 << 22, 1 << 26
-_ELEMENT_SECONDS, _CALL_SECONDS, _AUTOGRAD_SECONDS = 1e-9, 3e-4, 3e-4
+_ELEMENT_SECONDS, _CALL_SECONDS, _AUTOGRAD_SECONDS = 1e-9, 5e-4, 3e-4
 
 
 class Chunked(View):
@@ -32,11 +33,11 @@ class Chunked(View):
         values, _ = self.space.constrain(problem.start()[0])
         with _Counting() as counting:
             problem.differentiate(values, first, gradient=False)
-        elements = counting.elements + self.space.dim
+        elements = counting.elements + _KERNEL_PASSES * self.space.dim
         width = _MOST_ELEMENTS // elements
         if self.space.device.type == "cpu":
             width = min(width, max(_FEWEST_WORTH_A_PASS, _CACHED_ELEMENTS // elements))
-        self.width = power_of_two(min(width, MOST_AT_ONCE))
+        self.width = power_of_two(min(width, _WIDEST))
         self.target = Target(problem, self.width, patient=True)
         self._passes = problem.table().size / len(first[-1]) if first else 1
         self._elements, self.spent = elements, 0.0

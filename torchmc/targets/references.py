@@ -156,8 +156,8 @@ def _broad(target: View) -> Box:
     space, center = target.space, target.problem.start()[0].clone()
     if endless := [name for name in space.ranges if space.states(name) == math.inf]:
         raise ValueError(f"the whole numbers {endless} have no bound, so give reference=")
-    widths = _widths(target, center)
-    scale = _WIDENING * widths
+    widths, reaches = _extents(target, center)
+    scale = reaches.clamp(widths, _WIDENING * widths)
     for span in map(space.span, space.transforms):
         scale[span] = scale[span].clamp(max=_WIDEST_TRANSFORMED) + widths[span]
     for name, (low, high) in space.ranges.items():
@@ -166,9 +166,9 @@ def _broad(target: View) -> Box:
     return Box(space, center, scale, "" if space.is_discrete.all() else _FOUND_MODES)
 
 
-def _widths(target: View, center: Tensor) -> Tensor:
-    """For each real coordinate, a distance at which the density is lower on both sides."""
-    space, widths = target.space, torch.ones_like(center)
+def _extents(target: View, center: Tensor) -> tuple[Tensor, Tensor]:
+    """Along each real coordinate: where the density is lower on both sides, and where it ends."""
+    space, widths, reaches = target.space, torch.ones_like(center), torch.ones_like(center)
     distances = 2 ** torch.arange(-40, 41, device=center.device).to(center)
     moves = torch.cat([distances, -distances, distances.new_zeros(1)])
     for column in (~space.is_discrete).nonzero().flatten().tolist():
@@ -183,4 +183,5 @@ def _widths(target: View, center: Tensor) -> Tensor:
                 "seems to be infinite. Give the variable a proper prior, or a constraint."
             )
         widths[column] = distances[lower][0]
-    return widths
+        reaches[column] = (moves.abs() * heights.isfinite()).max()
+    return widths, reaches

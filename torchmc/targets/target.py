@@ -1,6 +1,7 @@
 """A problem as the kernels see it: positions [chains, dim] in, log densities out."""
 
 import logging
+from collections import Counter
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
@@ -35,7 +36,8 @@ class Target(View):
     ) -> None:
         self.problem, self.space = problem, problem.space
         self.autograd = Autograd(problem)
-        self._compile, self._first_kind = compile, Eager if patient else Program
+        self._compile, self._patience = compile, _PATIENCE * patient
+        self._waited: Counter[Any] = Counter()
         self._batches = problem.batches(chains)
         whole = isinstance(self._batches, list) and len(self._batches) == 1
         self._whole: Batch | None = next(iter(self._batches)) if whole else None
@@ -90,27 +92,35 @@ class Target(View):
     def _run(self, term: Term, position: Tensor, batch: Batch | None) -> tuple[Tensor, Tensor]:
         """With no `batch`, the data is a constant of the graph."""
         prior_alone = self.problem.fixed_prior and not term.likelihood
-        if not self.autograd.strict and (self.traces or prior_alone):
-            key = (term, position.shape, batch is None, *(t.shape for t in batch or ()))
-            if key not in self._programs and len(self._programs) < _MOST_PROGRAMS:
-                self._programs[key] = self._prepare(self._first_kind, term, position, batch)
-            program = self._programs.get(key)
-            if isinstance(program, Eager) and program.calls == _PATIENCE:
-                self._programs[key] = self._prepare(Program, term, position, batch) or program
-            if program:
-                program.calls += 1
-                try:
-                    return program.run(position.contiguous(), *map(Tensor.contiguous, batch or ()))
-                except torch.OutOfMemoryError:
-                    self._programs[key] = None
-                except (RuntimeError, IndexError):
-                    pass  # Some chain is where an operation fails. Plain autograd tells which.
+        fast = not self.autograd.strict and (self.traces or prior_alone)
+        if fast and (program := self._program(term, position, batch)):
+            program.calls += 1
+            try:
+                return program.run(position.contiguous(), *map(Tensor.contiguous, batch or ()))
+            except torch.OutOfMemoryError:
+                self._programs |= {k: None for k, p in self._programs.items() if p is program}
+            except (RuntimeError, IndexError):
+                pass  # Some chain is where an operation fails. Plain autograd tells which.
         if self.traces or self.autograd.strict or not (term.prior and term.likelihood):
             return self.autograd(term, position, self._data(batch))
         # The prior can be traced even if the model cannot.
         value, slope = self.autograd(term._replace(prior=0.0), position, self._data(batch))
         prior, pull = self._run(Term(term.prior, 0.0, term.gradient), position, None)
         return value.add_(prior), slope.add_(pull)
+
+    def _program(self, term: Term, position: Tensor, batch: Batch | None) -> Eager | Program | None:
+        """A graph is for one set of shapes, and an eager program for any."""
+        kind = term, batch is None
+        key = (*kind, position.shape, *(t.shape for t in batch or ()))
+        if key not in self._programs:
+            self._waited[key] += 1
+            if self._waited[key] > self._patience and len(self._programs) < _MOST_PROGRAMS:
+                self._programs[key] = self._prepare(Program, term, position, batch)
+        if (program := self._programs.get(key)) or not self._patience:
+            return program
+        if kind not in self._programs:
+            self._programs[kind] = self._prepare(Eager, term, position, batch)
+        return self._programs[kind]
 
     def _data(self, batch: Batch | None) -> Batch:
         return (self._whole or ()) if batch is None else batch
@@ -139,7 +149,7 @@ class Target(View):
             program = kind(log_density, inputs, term.gradient, term.per_chain)
             verify(program.run)
         except Exception as error:  # Whatever the model does, plain autograd can still run it.
-            if kind is self._first_kind:
+            if kind is Eager or not self._patience:
                 self.stop_tracing(error)
             return None
         if isinstance(program, Program) and self._compile is not False:
