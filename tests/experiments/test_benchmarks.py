@@ -44,3 +44,10 @@ def test_rbms_and_lattices_are_timed():
     rows = table("--parts gibbs")
     assert len(rows) == 4 + 4 + 4
     assert all(float(cell) > 0 for row in rows for cell in row[1:])
+
+
+@pytest.mark.usefixtures("shared_data")
+def test_each_contender_finds_the_evidence():
+    rows = table("--parts evidence")
+    assert [row[0] for row in rows] == ["torchmc", "blackjax", "dynesty"]
+    assert all(float(row[-1]) < 0.2 for row in rows)

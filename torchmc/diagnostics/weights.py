@@ -58,7 +58,8 @@ def collapse(log_weights: Tensor) -> str | None:
     # With an infinite variance the largest weight grows as √count or faster. Where it is far below
     # that, a heavy tail is only in the last digits of weights that are all but equal.
     matters = log_weights.softmax(0).max().item() > 0.1 / math.sqrt(count)
-    if matters and tail.shape > min(0.5 + 1.5 / math.sqrt(len(tail.index)), _UNUSABLE_K):
+    error = 1.5 / math.sqrt(max(1, len(tail.index)))
+    if matters and tail.shape > min(0.5 + error, _UNUSABLE_K):
         return f"Pareto k is {tail.shape:.2f}, above 0.5, so the weights' variance seems infinite."
     return None
 

@@ -14,6 +14,7 @@ from torchmc.evidence.results import Evidence, with_rounding
 
 _BISECTIONS = 64
 _FEWEST_SHARED = 40
+_SLACK = 0.005
 
 
 def bridged(importance: Importance, position: Tensor) -> Evidence:
@@ -36,12 +37,13 @@ def bridged(importance: Importance, position: Tensor) -> Evidence:
     stderr = with_rounding(
         math.hypot(error, weights.relative_error(forth)), center, plain.particles
     )
+    allowed = _SLACK + 4 * math.hypot(stderr, plain.stderr)
     if (shared := forth.exp().sum().item()) < _FEWEST_SHARED:
         faults.append(
             f"The draws and the proposal overlap in the worth of only {shared:.1f} independent "
             "draws. Make more draws, or leave method out."
         )
-    elif plain.reliable and abs(plain.log_evidence - center) > 0.02 + 5 * (stderr + plain.stderr):
+    elif plain.reliable and abs(plain.log_evidence - center) > allowed:
         faults.append(
             f"Importance sampling alone gives {plain.log_evidence:.3f}, so the draws do not seem "
             "to be the target's. Use an exact sampler on this very target."

@@ -96,7 +96,7 @@ class Job:
             warnings.warn(message, SamplingWarning, stacklevel=2)
         return torch.cat(parts)
 
-    def audit(self, path: Path, position: Tensor, gradient: bool) -> bool:
+    def audit(self, path: Path, position: Tensor, gradient: bool, settled: bool = False) -> bool:
         """Raise if the density is noisy or coarse. False means that its traced graph was wrong."""
         if isinstance(path.problem, MarkovField):
             return True
@@ -105,4 +105,4 @@ class Job:
         best = best[point.log_density[best].isfinite()][:CHECKED_CHAINS]
         if not len(best):
             return True
-        return audit(self.target.target, point.rows(best), gradient, True, self.stream())
+        return audit(self.target.target, point.rows(best), gradient, settled, self.stream())

@@ -57,14 +57,14 @@ def explore(job: Job, path: Path, kernel: Kernel) -> Pilot:
         population.reweight(end)
         first, moves = population.gains(start, end), 0
         while moves < _MOST_MOVES:
-            tuner.observe(*population.move(tuner.tuning))
+            tuner.observe(*population.move(tuner.tuning, tunes=True))
             moves += 1
             if not _correlation(first, population.gains(start, end)) > _CORRELATION:
                 break
         stages.append(Stage(end, moves, tuner.tuning))
         job.bar.set_postfix_str(f"pilot at β = {end:.2g}", refresh=False)
         job.bar.update(moves)
-    if not job.audit(path, population.position, kernel.uses_gradient):
+    if not job.audit(path, population.position, kernel.uses_gradient, settled=True):
         return explore(job, path, kernel)
     # A field's sweeps and weights do not pass through the target.
     schedule, spent = Schedule(stages), job.target.spent - spent

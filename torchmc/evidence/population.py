@@ -1,6 +1,7 @@
 """Weighted particles on a path: the one loop of annealed importance sampling and of SMC."""
 
 import math
+import sys
 from typing import Any
 
 import torch
@@ -73,10 +74,12 @@ class Population:
         if self._resamples and 0 < weights.weight_ess(self.log_weights) < _RESAMPLING_SHARE * count:
             self.resample()
 
-    def move(self, tuning: Any) -> Transition:
+    def move(self, tuning: Any, tunes: bool = False) -> Transition:
+        """`tunes` makes the whole run a warm-up, in which every member of a mixture moves."""
         view = Tempered(self._path, self._tensor(self.beta))
         if self._state is None:
-            before = self._kernel.init(view, self.position, seed=self._randomness.key())
+            seed, warmup = self._randomness.key(), sys.maxsize * tunes
+            before = self._kernel.init(view, self.position, seed=seed, warmup=warmup)
         elif isinstance(self._state, Point):
             before = self._profile.at(view.beta)
         else:
