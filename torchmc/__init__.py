@@ -5,7 +5,7 @@ from torchmc.draws.draws import Draws
 from torchmc.errors import SamplingError, SamplingWarning
 from torchmc.evidence.estimate import estimate_evidence
 from torchmc.evidence.ratios import bayes_factor, normaliser_ratio
-from torchmc.evidence.results import Evidence
+from torchmc.evidence.results import Evidence, Ratio
 from torchmc.models.finite import MarkovChain
 from torchmc.models.ising import Ising
 from torchmc.models.rbm import RBM
@@ -37,6 +37,7 @@ __all__ = [
     "MarkovChain",
     "PolynomialDecayLR",
     "Posterior",
+    "Ratio",
     "SamplingError",
     "SamplingWarning",
     "bayes_factor",

@@ -96,5 +96,9 @@ def working_dtype(dtype: torch.dtype) -> torch.dtype:
     return torch.promote_types(dtype, torch.float32)
 
 
+def full_precision(device: torch.device) -> torch.autocast:
+    return torch.autocast(device.type, enabled=False)
+
+
 def widened(values: Tensor) -> Tensor:
     return values.to(working_dtype(values.dtype))

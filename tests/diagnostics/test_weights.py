@@ -40,7 +40,7 @@ def test_equal_weights_have_no_tail_and_zeros_count_for_nothing():
 
 
 def test_a_heavy_tail_in_the_last_digits_is_no_fault():
-    logs = (1e-9 * pareto(0.9, 10_000).exp()).log1p()
+    logs = (1e-4 * pareto(0.9, 10_000).exp()).log1p()
     assert diagnostics.pareto_k(logs) > 0.7
     assert weights.collapse(logs) is None
 

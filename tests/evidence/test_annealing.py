@@ -22,6 +22,7 @@ KERNELS = {
     "ellipse": "elliptical_slice",
     "split": kernels.SplitHMC(batch_size=4, steps=2),
     "fixed": kernels.HMC(step_size=0.15, steps=3),
+    "cycle": kernels.Cycle(kernels.MALA(), kernels.RandomWalk(), order="random"),
     "mixture": kernels.Mixture(kernels.MALA(), kernels.RandomWalk().on("weight", repeat=2)),
 }
 
@@ -93,6 +94,13 @@ def test_a_backward_run_exposes_a_mode_that_was_missed():
     with pytest.warns(torchmc.SamplingWarning, match="backward run"):
         result = estimate(density, "ais", draws={"x": spike.sample((3,))}, **options)
     assert result.bounds[0] < 5 < result.bounds[1]
+
+
+def test_the_bounds_allow_for_a_truncated_target():
+    half = torchmc.Density(lambda x: torch.where(x > 0, -(x**2) / 2, -math.inf), 1.0)
+    options = {"reference": Normal(0.0, 2.0), "draws": torch.randn(4000).abs(), "particles": 4000}
+    below, above = estimate(half, "ais", steps=5, **options).bounds
+    assert below < math.log(math.pi / 2) / 2 < above < below + 0.5
 
 
 def test_an_interrupt_keeps_the_finished_batches(monkeypatch):

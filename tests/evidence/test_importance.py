@@ -1,4 +1,5 @@
 import math
+import pickle
 
 import pytest
 import torch
@@ -9,10 +10,10 @@ from torch.utils.data import DataLoader, TensorDataset
 import torchmc
 from experiments.evidence_models import Known, regression
 from tests.evidence.common import assert_finds, estimate, gaussian, lattice
-from tests.sampling.common import run
+from tests.sampling.common import Line, run
 from torchmc import diagnostics
 from torchmc.dynamics.randomness import Randomness
-from torchmc.evidence.mixture import Gaussian, Mixture, Student
+from torchmc.evidence.blend import Blend, GaussianPart, StudentPart
 from torchmc.targets.chunks import Chunked
 
 
@@ -95,8 +96,12 @@ def test_a_fit_to_a_network_is_not_believed():
 
 def test_a_mixture_draws_from_its_own_density_and_knows_its_gradient():
     center, factor = torch.tensor([1.0, -2.0]).double(), torch.tensor([[1, 0.5], [-1, 2]]).double()
-    parts = [Gaussian(center, factor), Student(-center, factor.T), Student(center, factor[0])]
-    mixture = Mixture(parts, torch.float64, torch.tensor([1.0, 2.0, 3.0]).double())
+    parts = [
+        GaussianPart(center, factor),
+        StudentPart(-center, factor.T),
+        StudentPart(center, factor[0]),
+    ]
+    mixture = Blend(parts, torch.float64, torch.tensor([1.0, 2.0, 3.0]).double())
     position = mixture.draw(100_000, Randomness(0, center.device)).requires_grad_()
     point = mixture.evaluate(position, True)
     ratios = (Normal(0.0, 1.0).log_prob(position).sum(1) - point.log_density).exp()
@@ -192,3 +197,18 @@ def test_a_bayes_factor_joins_the_errors_and_the_faults():
     with pytest.warns(torchmc.SamplingWarning, match="second evidence"):
         torchmc.bayes_factor(first, collapsed)
     assert collapsed.ess == diagnostics.weight_ess(collapsed.log_weights) < 5
+
+
+def test_one_joint_proposal_for_all_the_parameters():
+    posterior = Line(5).target()
+    joint = MultivariateNormal(torch.zeros(3), 1.2 * torch.eye(3) + 0.3)
+    known = Known(posterior, estimate(posterior, "importance", reference="laplace").log_evidence)
+    result = assert_finds(known, "importance", reference=joint, particles=100_000)
+    assert result.resample(10)["weight"].shape == (1, 10, 1, 2)
+
+
+def test_a_result_survives_pickle():
+    result = estimate(Line(5).target())
+    copy = pickle.loads(pickle.dumps(result))
+    assert str(copy) == str(result)
+    assert torch.equal(copy.resample(seed=0)["bias"], result.resample(seed=0)["bias"])

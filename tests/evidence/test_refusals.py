@@ -30,7 +30,7 @@ class Unnormalised(Flat):
         return -value.square() / 2
 
     def sample(self, shape=()):
-        return torch.randn(shape)
+        return torch.randn((*shape, *self.batch_shape))
 
 
 class Normalised(Unnormalised):
@@ -41,7 +41,7 @@ class Normalised(Unnormalised):
 @pytest.mark.parametrize("method", [None, "importance"])
 @pytest.mark.parametrize(
     "prior",
-    [Flat(), FlatWithDraws(), Unnormalised(), Normal(0.0, math.inf)],
+    [Flat(), FlatWithDraws(), Unnormalised(), Unnormalised(torch.Size([1])), Normal(0.0, math.inf)],
     ids=lambda p: type(p).__name__,
 )
 def test_an_improper_prior(prior, method):
@@ -69,6 +69,7 @@ def test_a_proper_prior_of_the_users_own_is_taken():
         ({"method": "ais", "draws": torch.full((2,), math.nan)}, "must be finite"),
         ({"particles": 100, "tolerance": 0.1}, "one or the other"),
         ({"particles": 1}, "particles must be"),
+        ({"kernel": "leap"}, "kernel must be one of"),
         ({"tolerance": 0}, "tolerance must be"),
         ({"reference": "prior"}, "no prior of its own"),
         ({"reference": "flat"}, "must be one of"),
@@ -114,3 +115,22 @@ def test_dropout_is_caught(method):
     density = torchmc.Density(lambda x: -F.dropout(x.square() + 1).sum(), torch.zeros(20))
     with pytest.raises(torchmc.SamplingError, match="same point"):
         estimate(density, method, reference=Normal(0.0, 1.0))
+
+
+def test_ratios_that_would_mislead():
+    whole, draws = gaussian().target, torch.randn(500, 2)
+    half = torchmc.Density(whole.log_prob, torch.ones(2), constraints.positive)
+    with pytest.raises(ValueError, match="exclude values"):
+        torchmc.normaliser_ratio(whole, half, draws.abs())
+    noisy = torchmc.Density(lambda x: whole.log_prob(x) + torch.randn(()), torch.zeros(2))
+    with pytest.raises(torchmc.SamplingError, match="same point"):
+        torchmc.normaliser_ratio(noisy, whole, draws)
+    results = [estimate(Line(n).target(), "importance", reference="laplace") for n in (5, 6)]
+    with pytest.raises(ValueError, match="same data"):
+        torchmc.bayes_factor(*results)
+
+
+@pytest.mark.parametrize("reference", ["prior", Normal(0.0, 1.0), torch.zeros(0, 3)], ids=str)
+def test_an_rbm_takes_only_data_as_its_reference(reference):
+    with pytest.raises(TypeError, match="some examples"):
+        estimate(torchmc.RBM(3, 2), reference=reference)

@@ -111,7 +111,7 @@ def test_tuning_the_ladder_brings_more_round_trips():
     options = {"rungs": 14, "reference": Normal(0.0, 1.0), "draws": 300}
     tuned = quietly(narrow, "mala", warmup=150, **options).stats
     untuned = quietly(narrow, "mala", warmup=0, **options).stats
-    assert tuned["round_trips"].sum() > 3 * untuned["round_trips"].sum() > 0
+    assert tuned["round_trips"].sum() > 20 + 3 * untuned["round_trips"].sum()
 
 
 def test_too_few_rungs_are_reported():
@@ -126,3 +126,8 @@ def test_too_few_rungs_are_reported():
 def test_bad_arguments(options, message):
     with pytest.raises(ValueError, match=message):
         run(standard(), **options)
+
+
+def test_a_shared_thermostat_is_refused():
+    with pytest.raises(ValueError, match="use SGHMC"):
+        run(Line().target(), kernels.SGNHT(0.01, batch_size=10), rungs=4)

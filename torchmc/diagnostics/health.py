@@ -8,7 +8,7 @@ from torch import Tensor
 from torchmc.diagnostics.columns import FEWEST_DRAWS
 from torchmc.diagnostics.convergence import bfmi
 
-RHAT_LIMIT = 1.01
+RHAT_LIMIT, GROSS_RHAT = 1.01, 1.05
 ESS_PER_CHAIN, ESS_IN_ALL = 100, 400
 """Either is enough."""
 

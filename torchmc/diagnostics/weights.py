@@ -9,6 +9,8 @@ from torch import Tensor
 from torchmc.tensors import as_tensor
 
 _FEWEST_IN_TAIL = 5
+_TIE = 1e-5
+"""Log weights that differ by less may be equal but for rounding in float32."""
 _FEWEST_EFFECTIVE = 40
 _UNUSABLE_K = 0.7
 
@@ -51,17 +53,28 @@ def relative_error(log_weights: Tensor) -> float:
 
 def collapse(log_weights: Tensor) -> str | None:
     """Why the spread of these weights says too little of their mean's error, if it does."""
-    count, effective = len(log_weights), weight_ess(log_weights)
-    if effective < _FEWEST_EFFECTIVE:
-        return f"The {count} weights are worth only {effective:.1f} equal ones."
-    tail = _Tail(log_weights)
-    # With an infinite variance the largest weight grows as √count or faster. Where it is far below
-    # that, a heavy tail is only in the last digits of weights that are all but equal.
-    matters = log_weights.softmax(0).max().item() > 0.1 / math.sqrt(count)
-    error = 1.5 / math.sqrt(max(1, len(tail.index)))
-    if matters and tail.shape > min(0.5 + error, _UNUSABLE_K):
-        return f"Pareto k is {tail.shape:.2f}, above 0.5, so the weights' variance seems infinite."
+    if (effective := weight_ess(log_weights)) < _FEWEST_EFFECTIVE:
+        return f"The {len(log_weights)} weights are worth only {effective:.1f} equal ones."
+    shape, error = _tail_that_matters(log_weights)
+    if shape > min(0.5 + error, _UNUSABLE_K):
+        return f"Pareto k is {shape:.2f}, above 0.5, so the weights' variance seems infinite."
     return None
+
+
+def is_borderline(log_weights: Tensor) -> bool:
+    """Whether more weights are needed to tell if their variance is finite."""
+    shape, error = _tail_that_matters(log_weights)
+    return abs(shape - 0.5) < error
+
+
+def _tail_that_matters(log_weights: Tensor) -> tuple[float, float]:
+    """Pareto k and its error, or NaN for a tail in the last digits of weights that are even.
+
+    With an infinite variance, the largest weight grows as √count or faster.
+    """
+    count, tail = len(log_weights), _Tail(log_weights)
+    even = log_weights.softmax(0).max() < 0.1 / count**0.5 and 2 * weight_ess(log_weights) > count
+    return math.nan if even else tail.shape, 1.5 / max(1, len(tail.index)) ** 0.5
 
 
 def systematic(weights: Tensor, count: int, offset: float) -> Tensor:
@@ -81,18 +94,20 @@ class _Tail:
         count = len(log_weights)
         size = math.ceil(min(count / 5, 3 * math.sqrt(count)))
         largest, index = log_weights.topk(min(size + 1, count))
-        above = largest > largest[-1]
+        above = largest > largest[-1] + _TIE
         self.index, self._top = index[above].flip(0), largest[0]
         self._floor = (largest[-1] - self._top).exp()
         excess = (largest[above] - self._top).exp().flip(0) - self._floor
         self.shape = self._scale = math.nan
-        if len(excess) >= _FEWEST_IN_TAIL:
+        if (largest.diff() < -_TIE).sum() >= _FEWEST_IN_TAIL:
             self.shape, self._scale = _fitted(excess)
 
     def quantiles(self) -> Tensor:
         """As log weights, none above the largest that was seen."""
         size = len(self.index)
-        survival = 1 - (torch.arange(size).to(self._top) + 0.5) / size
+        survival = (
+            1 - (torch.arange(size, dtype=torch.float64, device=self._top.device) + 0.5) / size
+        )
         excess = self._scale * (-self.shape * survival.log()).expm1() / self.shape
         return (excess + self._floor).log().clamp(max=0) + self._top
 
@@ -105,7 +120,7 @@ def _fitted(excess: Tensor) -> tuple[float, float]:
     """
     size, points = len(excess), 30 + math.isqrt(len(excess))
     quartile = excess[int(size / 4 + 0.5) - 1].clamp(min=1e-300)
-    ranks = torch.arange(points).to(excess) + 0.5
+    ranks = torch.arange(points, dtype=torch.float64, device=excess.device) + 0.5
     grid = 1 / excess[-1] + (1 - (points / ranks).sqrt()) / (3 * quartile)
     shapes = torch.outer(-grid, excess).log1p_().mean(1)
     heights = size * ((-grid / shapes).log() - shapes - 1)

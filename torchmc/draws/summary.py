@@ -20,7 +20,6 @@ _MOST_LISTED = 20
 """A value with more elements than this gets one row."""
 _MOST_EXAMINED = 256
 """Evenly spaced elements stand for a larger tensor of a model, or of discrete values."""
-_GROSS_RHAT = 1.05
 
 _REMEDIES = health.Remedies(
     "Use a smaller step, as with NUTS(target_acceptance=0.98).",
@@ -111,14 +110,14 @@ def summarise(
         faults.append("No value ever changed.")
     if not faults and "log_density" in stats:
         rhat = diagnostics.rhat(stats["log_density"]).item()
-        if _GROSS_RHAT < rhat < math.inf:  # It is infinite for a flat density.
+        if health.GROSS_RHAT < rhat < math.inf:  # It is infinite for a flat density.
             faults.append(f"R-hat is {rhat:.3f} for the log density: the chains disagree.")
     basis = f"{chains} chain{'s' * (chains > 1)} of {draws} draws"
     if "round_trips" in stats:
         basis += f", with {stats['round_trips'].sum()} round trips"
     if outputs is not None:
         basis += ", judged on the outputs"
-        if any(row.rhat > _GROSS_RHAT for row in rows.values()) and not faults:
+        if any(row.rhat > health.GROSS_RHAT for row in rows.values()) and not faults:
             basis += ". The chains disagree on the weights, so rely on predictions alone"
     elif layers:
         basis += ", judged on the weights. A network's have many modes, so prefer summary(x)"

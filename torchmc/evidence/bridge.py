@@ -8,13 +8,13 @@ from torch.nn.functional import logsigmoid
 
 from torchmc import diagnostics
 from torchmc.diagnostics import weights
-from torchmc.evidence.given import chain_mean
+from torchmc.evidence.chain_means import chain_mean
 from torchmc.evidence.importance import Importance
 from torchmc.evidence.results import Evidence, with_rounding
 
 _BISECTIONS = 64
 _FEWEST_SHARED = 40
-_SLACK = 0.005
+_SLACK, _EFFICIENT = 0.005, 0.2
 
 
 def bridged(importance: Importance, position: Tensor) -> Evidence:
@@ -34,16 +34,18 @@ def bridged(importance: Importance, position: Tensor) -> Evidence:
         too_low = weights.log_mean(forth) > weights.log_mean(back.flatten()) + tilt
         low, high = (center, high) if too_low else (low, center)
     _, error, faults = chain_mean(back)
-    stderr = with_rounding(
-        math.hypot(error, weights.relative_error(forth)), center, plain.particles
-    )
+    stderr = with_rounding(math.hypot(error, weights.relative_error(forth)), center, plain.weighted)
     allowed = _SLACK + 4 * math.hypot(stderr, plain.stderr)
     if (shared := forth.exp().sum().item()) < _FEWEST_SHARED:
         faults.append(
             f"The draws and the proposal overlap in the worth of only {shared:.1f} independent "
             "draws. Make more draws, or leave method out."
         )
-    elif plain.reliable and abs(plain.log_evidence - center) > allowed:
+    elif (
+        plain.ess > _EFFICIENT * len(proposed)
+        and plain.reliable
+        and abs(plain.log_evidence - center) > allowed
+    ):
         faults.append(
             f"Importance sampling alone gives {plain.log_evidence:.3f}, so the draws do not seem "
             "to be the target's. Use an exact sampler on this very target."

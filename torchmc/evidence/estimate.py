@@ -1,6 +1,5 @@
 """One call, from a target to its evidence."""
 
-import dataclasses
 from typing import Any
 
 import torch
@@ -9,26 +8,29 @@ from tqdm.auto import tqdm
 
 from torchmc import arguments
 from torchmc.draws.draws import Draws
+from torchmc.evidence import modes
 from torchmc.evidence.annealing import Annealing
+from torchmc.evidence.blend import Blend
 from torchmc.evidence.bridge import bridged
-from torchmc.evidence.fits import fit_to, laplace
+from torchmc.evidence.fits import Mode, fit_to, laplace
 from torchmc.evidence.given import positions_of, require_enough
 from torchmc.evidence.importance import Importance
 from torchmc.evidence.job import FEWEST_PARTICLES, Job
-from torchmc.evidence.mixture import Mixture
 from torchmc.evidence.pilot import explore
 from torchmc.evidence.results import Evidence
-from torchmc.evidence.shortcut import shortcut
+from torchmc.evidence.survey import Survey
+from torchmc.evidence.verdict import hidden_faults
 from torchmc.kernels import Kernel
 from torchmc.models.rbm import RBM
 from torchmc.sampling.methods import has_gradient, kernel_for, problem_of
 from torchmc.sampling.starts import check_start
 from torchmc.targets.chunks import Chunked
 from torchmc.targets.field import MarkovField
-from torchmc.targets.path import Geometric, Path, path_for
+from torchmc.targets.path import GeometricPath, Path, path_for
 from torchmc.targets.posterior import Posterior
 from torchmc.targets.problem import Problem
 from torchmc.targets.propriety import require_proper
+from torchmc.tensors import full_precision
 
 _UNUSED = {
     None: [],
@@ -95,10 +97,11 @@ def estimate_evidence(
         require_proper(problem.prior, problem.space.device)
     position = None if draws is None else positions_of(draws, problem.space)
 
-    with tqdm(desc="Evidence", unit="step", disable=not progress) as bar:
-        job = Job(Chunked(problem), seed, particles, tolerance, bar)
+    bar = tqdm(desc="Evidence", unit="step", disable=not progress)
+    with bar, full_precision(problem.space.device):
+        job, known = Job(Chunked(problem), seed, particles, tolerance, bar), list[Mode]()
         if not isinstance(problem, MarkovField):
-            check_start(job.target.target, problem.start()[0], gradient=False)
+            check_start(job.target.inner, problem.start()[0], gradient=False)
         if method == "bridge" and position is not None:
             path, position = _bridge_ends(job, reference, require_enough(position, 2))
             result = bridged(Importance(job, path), position)
@@ -109,9 +112,11 @@ def estimate_evidence(
             moves, path = _kernel(job, kernel), _path(job, reference)
             plain = method is None and kernel is None and steps is None
             with torch.inference_mode():
-                result = _annealed(job, path, moves, method, steps, position, plain)
-    if problem.space.is_network and isinstance(problem, Posterior) and path.scope == Mixture.scope:
-        result = dataclasses.replace(result, faults=[*result.faults, _ONE_OF_MANY])
+                result, known = _annealed(job, path, moves, method, steps, position, plain)
+        result = result.faulted(*hidden_faults(job, result, known))
+    is_fitted = isinstance(path, GeometricPath) and isinstance(path.start, Blend)
+    if is_fitted and isinstance(problem, Posterior) and problem.space.is_network:
+        result = result.faulted(_ONE_OF_MANY)
     result.warn_if_unreliable()
     return result
 
@@ -123,23 +128,32 @@ def _annealed(
     method: str | None,
     steps: int | None,
     exact: Tensor | None,
-    may_skip: bool,
-) -> Evidence:
-    is_field = isinstance(path.problem, MarkovField)
-    pilot = explore(job, path, kernel)
-    annealing = Annealing(job, path, kernel, pilot, method or ("ais" if is_field else "smc"))
-    if may_skip and not is_field and (result := shortcut(job, path, pilot, annealing.scouts)):
-        return result
+    may_fit: bool,
+) -> tuple[Evidence, list[Mode]]:
+    """With the modes that are known, which it should not have missed."""
+    space, is_field = job.target.space, isinstance(path.problem, MarkovField)
+    method, pilot = method or ("ais" if is_field else "smc"), explore(job, path, kernel)
+    annealing = Annealing(job, path, kernel, pilot, method)
+    known = modes.at_start(job.target) if modes.can_climb(job.target, kernel.uses_gradient) else []
+    if may_fit and not (is_field or space.ranges or space.is_network):
+        survey = Survey(job, path, pilot.population, annealing.scouts(), known)
+        if result := survey.shortcut():
+            return result, []
+        known = survey.known
+        if detour := survey.detour():
+            annealing = Annealing(job, detour, kernel, explore(job, detour, kernel), method)
     result = annealing.estimate(steps)
-    return result if exact is None else annealing.bounded(result, exact.flatten(0, 1))
+    if exact is not None and not job.is_interrupted:
+        result = annealing.bounded(result, exact.flatten(0, 1))
+    return result, known
 
 
 def _kernel(job: Job, given: str | Kernel | None) -> Kernel:
-    kernel = kernel_for(given, job.target.target, annealed=True)
+    kernel = kernel_for(given, job.target.inner, annealed=True)
     if not kernel.exact:
         raise ValueError("annealing needs an exact kernel, and a minibatch one would bias it")
     if kernel.uses_gradient:
-        check_start(job.target.target, job.target.problem.start()[0], gradient=True)
+        check_start(job.target.inner, job.target.problem.start()[0], gradient=True)
     return kernel
 
 
@@ -149,10 +163,10 @@ def _path(job: Job, reference: Any) -> Path:
         return path_for(target, reference, job.stream().key())
     if isinstance(reference, Draws):
         position = require_enough(positions_of(reference, target.space))
-        reference = fit_to(target, position.flatten(0, 1), has_gradient(target.target))
+        reference = fit_to(target, position.flatten(0, 1), has_gradient(target.inner))
     elif isinstance(reference, str) and reference != "prior":
         arguments.choice("reference", reference, ["prior", "laplace"])
-        check_start(target.target, target.problem.start()[0], gradient=True)
+        check_start(target.inner, target.problem.start()[0], gradient=True)
         reference = laplace(target)
     return path_for(target, reference, job.stream().key())
 
@@ -162,5 +176,5 @@ def _bridge_ends(job: Job, reference: Any, position: Tensor) -> tuple[Path, Tens
     if reference is not None or isinstance(job.target.problem, MarkovField):
         return _path(job, reference), position
     early, late = position.chunk(2, dim=1)
-    fit = fit_to(job.target, early.flatten(0, 1), has_gradient(job.target.target))
-    return Geometric(fit, job.target), late
+    fit = fit_to(job.target, early.flatten(0, 1), has_gradient(job.target.inner))
+    return GeometricPath(fit, job.target), late

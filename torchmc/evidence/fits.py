@@ -10,11 +10,11 @@ import torch
 from torch import Tensor
 
 from torchmc.adaptation.metric import shared_metric
-from torchmc.adaptation.population import PARTICLES_PER_DIMENSION
+from torchmc.adaptation.shared import PARTICLES_PER_DIMENSION
 from torchmc.dynamics.metrics import Dense, Diagonal, Metric
 from torchmc.dynamics.point import Point
 from torchmc.errors import SamplingError
-from torchmc.evidence.mixture import Gaussian, Mixture, Student
+from torchmc.evidence.blend import Blend, GaussianPart, StudentPart
 from torchmc.targets.space import Space
 from torchmc.targets.view import View
 
@@ -29,26 +29,26 @@ _EVEN_SHARE = 0.1
 class Mode(NamedTuple):
     """With Laplace's estimate of the log of its mass."""
 
-    gaussian: Gaussian
+    gaussian: GaussianPart
     log_mass: Tensor
 
 
-def fit_to(target: View, position: Tensor, gradient: bool) -> Mixture:
+def fit_to(target: View, position: Tensor, gradient: bool) -> Blend:
     """The t has the draws' covariance. Given gradients, the Gaussian is exact for a Gaussian."""
     space, rows = _continuous(target.space), position.double()
     dense = space.dim <= min(len(rows) / PARTICLES_PER_DIMENSION, _MOST_DENSE)
     form, unit = "dense" if dense else "diagonal", Diagonal(rows.new_ones(1, 1))
     center, factor = rows.mean(0), _factor(shared_metric(form, rows, None, unit))
-    student = Student(center, factor)
+    student = StudentPart(center, factor)
     if gradient:
         slopes = target.evaluate(position).gradient.double().nan_to_num(0, 0, 0)
         metric = shared_metric(form, rows, slopes, unit)
         center = center + metric.push(metric.pull(slopes.mean(0, keepdim=True)))[0]
         factor = _factor(metric)
-    return Mixture([Gaussian(center, factor), student], space.dtype)
+    return Blend([GaussianPart(center, factor), student], space.dtype)
 
 
-def laplace(target: View) -> Mixture:
+def laplace(target: View) -> Blend:
     """At the mode nearest the start."""
     space = _continuous(target.space)
     if space.dim > _MOST_DENSE:
@@ -61,18 +61,18 @@ def laplace(target: View) -> Mixture:
     )
 
 
-def about(modes: Sequence[Mode], space: Space) -> Mixture:
+def about(modes: Sequence[Mode], space: Space) -> Blend:
     gaussians, log_masses = zip(*modes, strict=True)
     shares = torch.stack(log_masses).softmax(0) + _EVEN_SHARE / len(modes)
-    students = [Student(gaussian.center, gaussian.factor) for gaussian in gaussians]
-    return Mixture([*gaussians, *students], space.dtype, shares.repeat(2))
+    students = [StudentPart(gaussian.center, gaussian.factor) for gaussian in gaussians]
+    return Blend([*gaussians, *students], space.dtype, shares.repeat(2))
 
 
 def climbed(target: View, start: Tensor, steps: int) -> Mode | None:
     """By Newton's method, with the curvature from differences of gradients along its own axes."""
     center = start.double()
     axes = torch.diag(0.01 * (1 + center.abs()))
-    shares = 0.5 ** torch.arange(_HALVINGS).to(center).unsqueeze(-1)
+    shares = 0.5 ** torch.arange(_HALVINGS, dtype=center.dtype, device=center.device).unsqueeze(-1)
 
     def at(rows: Tensor) -> Point:
         return target.evaluate(rows.to(start.dtype))
@@ -93,7 +93,7 @@ def climbed(target: View, start: Tensor, steps: int) -> Mode | None:
         gain, best = (at(trials).log_density.nan_to_num(-torch.inf) - height).max(0)
         center = trials[best] if gain > 0 else center
         if gain < 1e-3 and signed.min() > 0.5 and signed.max() < 2:
-            gaussian = Gaussian(center, factor)
+            gaussian = GaussianPart(center, factor)
             return Mode(gaussian, height - gaussian.evaluate(center[None], False).log_density[0])
         if gain < 1e-3 and signed.min() < 0:  # A saddle.
             center = center + factor[:, 0]

@@ -1,27 +1,15 @@
 """Draws that a user hands over, as positions of a problem."""
 
 from collections.abc import Mapping
-from typing import Any, NamedTuple
+from typing import Any
 
-import torch
 from torch import Tensor
 
-from torchmc import diagnostics
 from torchmc.diagnostics.columns import FEWEST_DRAWS
 from torchmc.diagnostics.weights import systematic
 from torchmc.draws.draws import Draws
 from torchmc.targets.space import Space
 from torchmc.tensors import as_tensor
-
-_GROSS_RHAT = 1.05
-
-
-class Mean(NamedTuple):
-    """Of a positive quantity over chains: its logarithm, that one's error, and any fault."""
-
-    log_mean: float
-    stderr: float
-    faults: list[str]
 
 
 def positions_of(draws: Any, space: Space) -> Tensor:
@@ -59,16 +47,3 @@ def require_enough(position: Tensor, multiple: int = 1) -> Tensor:
     if position.shape[1] < (fewest := multiple * FEWEST_DRAWS):
         raise ValueError(f"this needs at least {fewest} draws a chain, got {position.shape[1]}")
     return position
-
-
-def chain_mean(logs: Tensor) -> Mean:
-    """From the logarithms, [chains, draws]. The error allows for their autocorrelation."""
-    top = logs.max().nan_to_num(neginf=0)
-    terms = (logs - top).exp()
-    log_mean = (top + terms.mean().log()).item()
-    if torch.allclose(terms, terms[0, 0], rtol=1e-4, atol=0):
-        return Mean(log_mean, (terms.std() / terms.mean()).nan_to_num(torch.inf).item(), [])
-    faults = []
-    if (rhat := diagnostics.rhat(terms, discrete=True).item()) > _GROSS_RHAT:
-        faults.append(f"The draws' chains disagree, with an R-hat of {rhat:.2f}: sample longer.")
-    return Mean(log_mean, (diagnostics.mcse(terms, discrete=True) / terms.mean()).item(), faults)

@@ -9,12 +9,12 @@ from torch import Tensor
 from torchmc.dynamics import metropolis
 from torchmc.dynamics.randomness import Randomness
 from torchmc.evidence.job import Job
-from torchmc.evidence.particles import Batch, Particles
+from torchmc.evidence.particles import Group, Particles
 from torchmc.evidence.results import Evidence, weighed
 from torchmc.targets.path import Path
 
 _FEWEST = 8192
-_REMEDY = "Use a proposal that is closer to the target and has heavier tails, or leave method out."
+_REMEDY = "Use more particles, or a closer proposal with heavier tails, or leave method out."
 
 
 class Importance:
@@ -24,16 +24,15 @@ class Importance:
         self._job, self._path, self._size = job, path, job.batch_size
         self._seeds: list[int] = []
 
-    def estimate(self) -> Evidence:
+    def estimate(self, how: str = "importance sampling") -> Evidence:
         job, size = self._job, self._size
         fewest = math.ceil(_FEWEST / size)
-        job.audit(self._path, self._path.draw(size, job.stream()), gradient=False)
+        job.audit(self._path.draw(size, job.stream()), gradient=False)
         log_weights = job.gathered(self._batch, size, 2 * job.target.cost(size), fewest)
         log_weights = log_weights[: job.particles]
         drawn = _Drawn(self._path, self._seeds, size, len(log_weights))
-        particles = Particles(self._path.problem, log_weights, drawn.batches)
-        scope = self._path.scope
-        return weighed(log_weights, particles, "importance", "importance sampling", scope, _REMEDY)
+        particles = Particles(self._path.problem, log_weights, drawn)
+        return weighed(log_weights, particles, "importance", how, self._path.scope, _REMEDY)
 
     def log_ratios(self, position: Tensor) -> Tensor:
         """Of the target to the proposal."""
@@ -56,8 +55,8 @@ class _Drawn:
     def __init__(self, path: Path, seeds: list[int], size: int, count: int) -> None:
         self._path, self._seeds, self._size, self._count = path, seeds, size, count
 
-    def batches(self) -> Iterator[Batch]:
+    def __iter__(self) -> Iterator[Group]:
         device = self._path.problem.space.device
         for seed, left in zip(self._seeds, range(self._count, 0, -self._size), strict=False):
             position = self._path.draw(self._size, Randomness(seed, device))[:left]
-            yield Batch(position, torch.arange(len(position), device="cpu"))
+            yield Group(position, torch.arange(len(position), device="cpu"))

@@ -13,18 +13,15 @@ from tqdm.auto import tqdm
 from torchmc.diagnostics import weights
 from torchmc.dynamics.randomness import Randomness
 from torchmc.errors import SamplingWarning
-from torchmc.targets.audit import audit
 from torchmc.targets.chunks import Chunked, power_of_two
 from torchmc.targets.field import MarkovField
-from torchmc.targets.path import Path
-from torchmc.targets.target import CHECKED_CHAINS
 
 FEWEST_PARTICLES = 16
 
 _TOLERANCE = 0.02
 _BUDGET_SECONDS = 90.0
 """As `Chunked.cost` estimates them, so that a seed fixes the result on any machine."""
-_GROWTH = 4
+_GROWTH, _MOST_FOR_TAIL = 4, 8
 _BATCH_SIZES, _BATCH_SECONDS, _BATCH_ELEMENTS = (128, 1024), 0.05, 1 << 24
 
 
@@ -41,12 +38,20 @@ class Job:
         self.tolerance = tolerance or _TOLERANCE
         self.budget = math.inf if tolerance else _BUDGET_SECONDS
         self._seed, self._streams = seed, itertools.count()
+        self.is_interrupted = self._is_trial = False
 
     def trial(self) -> "Job":
         """One that stops at the fewest particles."""
         trial = copy.copy(self)
-        trial.particles, trial.tolerance = None, math.inf
+        trial.particles, trial.tolerance, trial._is_trial = None, math.inf, True
         return trial
+
+    def spend(self, seconds: float) -> None:
+        self.budget -= seconds
+
+    def interrupt(self, outcome: str) -> None:
+        self.is_interrupted = True
+        warnings.warn(f"interrupted: {outcome}", SamplingWarning, stacklevel=2)
 
     def stream(self) -> Randomness:
         """One that is independent of those before it."""
@@ -83,26 +88,22 @@ class Job:
         try:
             while len(parts) < wanted:
                 parts.append(batch().cpu())
+                self.spend(seconds)
                 if len(parts) < wanted or self.particles:
                     continue
-                error = weights.relative_error(torch.cat(parts))
+                error = weights.relative_error(joined := torch.cat(parts))
                 self.bar.set_postfix_str(f"error {error:.3f}")
                 shortfall = min((error / self.tolerance) ** 2, _GROWTH)
+                if len(parts) < _MOST_FOR_TAIL * fewest and weights.is_borderline(joined):
+                    shortfall = max(shortfall, 2)
                 wanted = int(min(math.ceil(wanted * shortfall), most))
         except KeyboardInterrupt:
-            if not parts:
+            if not parts or self._is_trial:
                 raise
-            message = f"interrupted: the estimate is from the first {len(parts) * size} particles"
-            warnings.warn(message, SamplingWarning, stacklevel=2)
+            self.interrupt(f"the estimate is from the first {len(parts) * size} particles")
         return torch.cat(parts)
 
-    def audit(self, path: Path, position: Tensor, gradient: bool, settled: bool = False) -> bool:
+    def audit(self, position: Tensor, gradient: bool, settled: bool = False) -> bool:
         """Raise if the density is noisy or coarse. False means that its traced graph was wrong."""
-        if isinstance(path.problem, MarkovField):
-            return True
-        point = self.target.evaluate(position.nan_to_num(), gradient)
-        best = point.log_density.nan_to_num(-math.inf, -math.inf).argsort(descending=True)
-        best = best[point.log_density[best].isfinite()][:CHECKED_CHAINS]
-        if not len(best):
-            return True
-        return audit(self.target.target, point.rows(best), gradient, settled, self.stream())
+        is_field = isinstance(self.target.problem, MarkovField)
+        return is_field or self.target.audit(position, gradient, settled, self.stream())

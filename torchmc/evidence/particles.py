@@ -19,7 +19,7 @@ class Estimate(NamedTuple):
     stderr: Tensor
 
 
-class Batch(NamedTuple):
+class Group(NamedTuple):
     """Particles of one family are dependent. Each family has a number below their count."""
 
     position: Tensor
@@ -27,11 +27,11 @@ class Batch(NamedTuple):
 
 
 class Particles(NamedTuple):
-    """`batches` gives those that the `log_weights` belong to, in order, whenever it is called."""
+    """`groups` has those that the `log_weights` belong to, in order, and can be read repeatedly."""
 
     problem: Problem
     log_weights: Tensor
-    batches: Callable[[], Iterable[Batch]]
+    groups: Iterable[Group]
 
     def smoothed(self) -> "Particles":
         return self._replace(log_weights=weights.pareto_smoothed(self.log_weights))
@@ -59,22 +59,25 @@ class Particles(NamedTuple):
         scale = self.log_weights.logsumexp(0).exp() / count
         return Estimate(scale * mean, scale * (squares - mean**2 / count).clamp(min=0).sqrt())
 
-    def resampled(self, count: int, offset: float) -> Draws:
-        """Copies lie side by side, so that the draws' effective size allows for them."""
-        space = self.problem.space
-        check_room(2 * count * space.dim * space.dtype.itemsize, ValueError, "Resample fewer.")
+    def picked(self, count: int, offset: float) -> Tensor:
+        """On the CPU. Copies lie side by side, so that an effective sample size allows for them."""
         picks = weights.systematic(self._shares(), count, offset)
         copies = picks.bincount(minlength=len(self.log_weights))
-        parts = [b.position.cpu().repeat_interleave(own, 0) for own, b in self._paired(copies)]
-        return draws_of(self.problem, space.constrain_all(torch.cat(parts).unsqueeze(0)))
+        parts = [g.position.cpu().repeat_interleave(own, 0) for own, g in self._paired(copies)]
+        return torch.cat(parts)
+
+    def resampled(self, count: int, offset: float) -> Draws:
+        space = self.problem.space
+        check_room(2 * count * space.dim * space.dtype.itemsize, ValueError, "Resample fewer.")
+        return draws_of(self.problem, space.constrain_all(self.picked(count, offset).unsqueeze(0)))
 
     def _shares(self) -> Tensor:
         if not weights.weight_ess(self.log_weights):
             raise ValueError("every particle has a weight of zero")
         return self.log_weights.softmax(0)
 
-    def _paired(self, column: Tensor) -> Iterable[tuple[Tensor, Batch]]:
-        for batch in self.batches():
+    def _paired(self, column: Tensor) -> Iterable[tuple[Tensor, Group]]:
+        for batch in self.groups:
             size = len(batch.position)
             yield column[:size], batch
             column = column[size:]

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from torchmc.adaptation.composite import tuner_for
-from torchmc.adaptation.population import PARTICLES_PER_DIMENSION, PopulationTuner
+from torchmc.adaptation.shared import PARTICLES_PER_DIMENSION, PopulationTuner
 from torchmc.errors import SamplingError
 from torchmc.evidence.job import Job
 from torchmc.evidence.population import Population
@@ -38,12 +38,14 @@ def explore(job: Job, path: Path, kernel: Kernel) -> Pilot:
     size, randomness = min(max(_USUAL_SIZE, wanted), job.most_at_once), job.stream()
     population = Population(path, kernel, path.draw(size, randomness), 0.0, True, randomness)
     if population.is_extinct:
+        error = job.target.inner.autograd.last_error
         raise SamplingError(
             f"the target's density is zero or NaN at all {size} draws of the reference or prior. "
             "Give the variables their constraints, or pass a reference= that overlaps the target."
+            + (f" Its last error was {error}" if error else "")
         )
     tuner = tuner_for(kernel, space, population.position, PopulationTuner)
-    job.audit(path, population.position, kernel.uses_gradient)
+    job.audit(population.position, kernel.uses_gradient)
     stages: list[Stage] = []
     stride, spent = 1.0, job.target.spent
     while (start := population.beta) < 1:
@@ -64,7 +66,7 @@ def explore(job: Job, path: Path, kernel: Kernel) -> Pilot:
         stages.append(Stage(end, moves, tuner.tuning))
         job.bar.set_postfix_str(f"pilot at β = {end:.2g}", refresh=False)
         job.bar.update(moves)
-    if not job.audit(path, population.position, kernel.uses_gradient, settled=True):
+    if not job.audit(population.position, kernel.uses_gradient, settled=True):
         return explore(job, path, kernel)
     # A field's sweeps and weights do not pass through the target.
     schedule, spent = Schedule(stages), job.target.spent - spent

@@ -3,9 +3,9 @@
 import math
 import warnings
 from collections.abc import Callable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, replace
 from statistics import NormalDist
-from typing import Any
+from typing import Any, Self
 
 import torch
 from torch import Tensor
@@ -19,11 +19,12 @@ from torchmc.evidence.particles import Estimate, Particles
 from torchmc.models.visible import VisibleUnits
 
 
-@dataclass(frozen=True, repr=False, kw_only=True)
+@dataclass(frozen=True, eq=False, repr=False, kw_only=True)
 class _Judged:
     stderr: float
     faults: list[str]
     basis: str
+    scope: str = ""
 
     @property
     def reliable(self) -> bool:
@@ -40,16 +41,21 @@ class _Judged:
         reach = NormalDist().inv_cdf((1 + level) / 2) * self.stderr
         return center - reach, center + reach
 
-    def _text(self, name: str, center: float, *notes: str) -> str:
+    def faulted(self, *faults: str) -> Self:
+        return replace(self, faults=[*self.faults, *faults])
+
+    def _text(self, name: str, center: float, note: str = "") -> str:
         digits = 1 - math.floor(math.log10(self.stderr)) if 1e-7 < self.stderr < 1 else 2
         verdict = "Reliable" if self.reliable else "Unreliable"
         figures = f"{name} {center:.{digits}f} ± {self.stderr:.{digits}f}"
-        return "\n".join([figures, f"{verdict}: {self.basis}.", *self.faults, *filter(None, notes)])
+        return "\n".join(
+            [figures, f"{verdict}: {self.basis}.", *self.faults, *filter(None, [note, self.scope])]
+        )
 
 
-@dataclass(frozen=True, repr=False, kw_only=True)
+@dataclass(frozen=True, eq=False, repr=False, kw_only=True)
 class Ratio(_Judged):
-    """The logarithm of one integral over another, with its `stderr` and any `faults`."""
+    """The logarithm of one integral over another, with `stderr` and a verdict as in `Evidence`."""
 
     log_ratio: float
 
@@ -60,7 +66,7 @@ class Ratio(_Judged):
         return self._text("log ratio", self.log_ratio)
 
 
-@dataclass(frozen=True, repr=False, kw_only=True)
+@dataclass(frozen=True, eq=False, repr=False, kw_only=True)
 class Evidence(_Judged):
     """What `estimate_evidence` returns. It prints as the estimate and a verdict.
 
@@ -75,10 +81,9 @@ class Evidence(_Judged):
 
     log_evidence: float
     method: str
-    scope: str
     log_weights: Tensor
     bounds: tuple[float, float] | None = None
-    particles: Particles = field(compare=False)
+    weighted: Particles
 
     @property
     def ess(self) -> float:
@@ -104,7 +109,7 @@ class Evidence(_Judged):
                 integral of the function times the target, however that is normalised.
             smooth: use Pareto-smoothed weights, which trade a little bias for less variance.
         """
-        particles = self.particles.smoothed() if smooth else self.particles
+        particles = self.weighted.smoothed() if smooth else self.weighted
         return particles.expectation(function, self_normalise)
 
     def resample(
@@ -113,19 +118,20 @@ class Evidence(_Judged):
         """So many particles, picked in proportion to their weights, as one chain."""
         draws = arguments.whole("draws", draws, at_least=1)
         offset = Randomness(arguments.seed(seed), self.log_weights.device).shared.random()
-        return (self.particles.smoothed() if smooth else self.particles).resampled(draws, offset)
+        return (self.weighted.smoothed() if smooth else self.weighted).resampled(draws, offset)
 
     def log_likelihood(self, v: Any) -> Tensor:
         """log p(v) of each example under an `RBM`, as it then was. All share the one `stderr`."""
-        if not isinstance(problem := self.particles.problem, VisibleUnits):
+        if not isinstance(problem := self.weighted.problem, VisibleUnits):
             raise TypeError("only the evidence of an RBM gives log-likelihoods")
         return problem.log_marginal(v) - self.log_evidence
 
     def __repr__(self) -> str:
         bounds = self.bounds and "It is bounded by {:.3f} and {:.3f}.".format(*self.bounds)
-        return self._text("log evidence", self.log_evidence, bounds or "", self.scope)
+        return self._text("log evidence", self.log_evidence, bounds or "")
 
 
+@torch.inference_mode(False)
 def weighed(
     log_weights: Tensor, particles: Particles, method: str, how: str, scope: str, remedy: str
 ) -> Evidence:
@@ -139,8 +145,8 @@ def weighed(
         basis=f"{how}, with {len(log_weights)} particles worth {effective:.0f}",
         method=method,
         scope=scope,
-        log_weights=log_weights,
-        particles=particles,
+        log_weights=log_weights.clone(),
+        weighted=particles,
     )
 
 

@@ -12,7 +12,7 @@ from torchmc.models.energies import Energies
 from torchmc.models.examples import Examples
 from torchmc.models.layers import JUMP_INTERVAL, Layers
 from torchmc.models.visible import VisibleUnits
-from torchmc.tensors import as_tensor, broadcast, widened, working_dtype
+from torchmc.tensors import as_tensor, broadcast, full_precision, widened, working_dtype
 
 
 class RBM(nn.Module):
@@ -96,7 +96,7 @@ class RBM(nn.Module):
             raise ValueError(
                 "the pseudo-likelihood is for Bernoulli units that are 0 or 1: round grey values"
             )
-        with self._full_precision():
+        with full_precision(self.weight.device):
             return self._energies().pseudo_likelihood(rows).view(lead)
 
     @torch.no_grad()
@@ -131,7 +131,7 @@ class RBM(nn.Module):
         """The ends of `count` Gibbs chains, which start far apart and jump between modes."""
         count = arguments.whole("count", count, at_least=1)
         steps, layers = arguments.whole("steps", steps, at_least=1), self._layers(seed)
-        with self._full_precision():
+        with full_precision(self.weight.device):
             drawn = layers.generate(count, steps, mean)
         return (drawn if self.std is None else drawn * self.std).to(self.weight.dtype)
 
@@ -158,7 +158,7 @@ class RBM(nn.Module):
         """
         (rows, _), steps = self._read(v), arguments.whole("steps", steps, at_least=1)
         learning = persistent and self.training and torch.is_grad_enabled()
-        with torch.no_grad(), self._full_precision():
+        with torch.no_grad(), full_precision(self.weight.device):
             layers = self._layers(seed)
             chains = data = layers.observed(rows)
             if persistent and self._chains is not None:
@@ -207,7 +207,7 @@ class RBM(nn.Module):
         layers = Layers(*own._replace(weight=own.weight.T.contiguous().T), seed)
         std = None if self.std is None else self.std.to(own.weight)
         try:
-            with self._full_precision():
+            with full_precision(self.weight.device):
                 center = training.begin(layers, examples, std, self._takes_std)
                 training.train(
                     layers, examples, center, epochs, lr, decay, steps, persistent, progress
@@ -225,9 +225,6 @@ class RBM(nn.Module):
             getattr(self, name).copy_(getattr(layers, name))
         if self.std is not None and std is not None:
             self.std.copy_(std)
-
-    def _full_precision(self) -> torch.autocast:
-        return torch.autocast(self.weight.device.type, enabled=False)
 
     def _energies(self, copy: bool = False) -> Energies:
         tensors = [widened(t) for t in (self.weight, self.visible_bias, self.hidden_bias)]

@@ -5,6 +5,7 @@ import math
 from collections.abc import Callable
 from typing import Any, Self
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -14,7 +15,7 @@ from torchmc.models.layers import Layers, TemperedLayers
 from torchmc.targets.data import Batch
 from torchmc.targets.field import MarkovField
 from torchmc.targets.space import Space, Values
-from torchmc.tensors import as_tensor, spaced
+from torchmc.tensors import as_tensor, full_precision, spaced
 
 _SURVEY_CHAINS, _SURVEY_STEPS, _SCOUTING_STEPS = 256, 200, 20
 _JUMP_INTERVAL = 4
@@ -28,10 +29,6 @@ class VisibleUnits(MarkovField):
     """Those where `clamp` holds stay at `given`. `std` is that of Gaussian units, or 1."""
 
     observed = ("free_energy",)
-    _base: Tensor
-    """The visible biases of the base-rate model, which has no weights."""
-    _guides: Tensor | None = None
-    """For jumps between modes, without which annealing lags where one takes over from another."""
 
     def __init__(
         self, energies: Energies, std: Tensor, given: Tensor, clamp: Tensor | None
@@ -39,6 +36,10 @@ class VisibleUnits(MarkovField):
         self._energies, self._std, self._given, self._clamp = energies, std, given, clamp
         ranges = {} if energies.gaussian else {"visible": (0, 1)}
         self.space = Space({"visible": energies.visible_bias}, {}, ranges)
+        # The base-rate model has these visible biases, and no weights.
+        self._base = energies.visible_bias
+        # With no jumps, annealing would lag where one mode takes over from another.
+        self._guides: Tensor | None = None
 
     def starts(self, chains: int, key: int) -> Tensor:
         return self._placed(Layers(*self._energies, key).starts(chains))
@@ -56,6 +57,13 @@ class VisibleUnits(MarkovField):
     def based_on(self, reference: Any, key: int) -> Self:
         """The base rates are the means of some data, or by default of the model's own draws."""
         layers, based = Layers(*self._energies, key), copy.copy(self)
+        if not isinstance(reference, Tensor | np.ndarray | list | None) or (
+            reference is not None and not len(reference)
+        ):
+            raise TypeError(
+                "an RBM's reference is some examples, as a tensor or an array, whose means are the "
+                f"base rates; got {type(reference).__name__}"
+            )
         rows = None if reference is None else self._units(self._read(reference)[0])
         drawn = layers.generate(_SURVEY_CHAINS, _SURVEY_STEPS, mean=True)
         means = (drawn if rows is None else rows).mean(0)
@@ -96,7 +104,8 @@ class VisibleUnits(MarkovField):
                 "log-likelihoods need the evidence of the RBM itself, with no unit held"
             )
         rows, lead = self._read(v)
-        return -self._energies.free(self._units(rows)).double().view(lead)
+        with full_precision(rows.device):
+            return -self._energies.free(self._units(rows)).double().view(lead)
 
     def observables(self, position: Tensor) -> Values:
         return {"free_energy": self._energies.free(self._units(position))}

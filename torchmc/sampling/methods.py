@@ -34,15 +34,15 @@ def problem_of(target: Problem | RBM) -> Problem:
 
 def kernel_for(method: str | Kernel | None, target: Target, annealed: bool = False) -> Kernel:
     """It is checked to move every variable."""
-    problem, space = target.problem, target.space
+    problem, space, word = target.problem, target.space, "kernel" if annealed else "method"
     if method is None and isinstance(problem, Ising):
         method = kernels.Cycle(kernels.SwendsenWang(), kernels.Gibbs())
     elif method is None:
         method = _by_kind(target, annealed)
     elif isinstance(method, type):
-        raise TypeError(f"method must be a kernel, not its class: write {method.__name__}()")
+        raise TypeError(f"{word} must be a kernel, not its class: write {method.__name__}()")
     elif not isinstance(method, Kernel):
-        if arguments.choice("method", method, [*_NAMED, "gibbs"]) != "gibbs":
+        if arguments.choice(word, method, [*_NAMED, "gibbs"]) != "gibbs":
             method = _NAMED[method]()
         else:
             method = (

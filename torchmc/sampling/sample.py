@@ -23,6 +23,7 @@ from torchmc.targets.field import MarkovField
 from torchmc.targets.path import path_for
 from torchmc.targets.problem import Problem
 from torchmc.targets.target import Target
+from torchmc.tensors import full_precision
 
 _PLANNING_INTERVAL = 25
 _FORESIGHT = 8
@@ -82,13 +83,15 @@ def sample(
 
     collector = Collector(problem, chains, draws, thin, store)
     evaluator = Target(problem, chains * (rungs or 1), compile)
-    kernel = kernel_for(method, evaluator)
-    position = _starts(evaluator, chains, spread, seed, kernel.uses_gradient)
-    if rungs:
-        kernel = ParallelTempering(kernel, path_for(evaluator, reference, seed), rungs)
-    running = Chains(kernel, evaluator, position, seed, warmup)
+    with full_precision(problem.space.device):
+        path = path_for(evaluator, reference, seed) if rungs else None
+        kernel = kernel_for(method, evaluator)
+        position = _starts(evaluator, chains, spread, seed, kernel.uses_gradient)
+        if rungs and path:
+            kernel = ParallelTempering(kernel, path, rungs)
+        running = Chains(kernel, evaluator, position, seed, warmup)
     try:
-        with torch.inference_mode(kernel.exact):
+        with torch.inference_mode(kernel.exact), full_precision(problem.space.device):
             _run(running, collector, warmup + draws * thin, progress)
     except KeyboardInterrupt:
         if not collector.count:

@@ -35,12 +35,13 @@ class Autograd:
         self.strict = False
         self.last_error: str | None = None
         self.found_gradient = self.failing = False
+        self.failures = 0
 
     @torch.inference_mode(False)
     def __call__(
         self, term: Term, position: Tensor, batch: Batch, quietly: bool = False
     ) -> tuple[Tensor, Tensor]:
-        """`quietly` keeps an error out of `last_error` and `failing`."""
+        """`quietly` keeps an error out of `last_error`, `failing` and `failures`."""
         batch = tuple(tensor.clone() if tensor.is_inference() else tensor for tensor in batch)
         values = torch.full_like(position[:, 0], -math.inf, dtype=torch.float64)
         slopes = torch.zeros_like(position if term.gradient else position[:, :0])
@@ -55,7 +56,7 @@ class Autograd:
                     raise
                 if not quietly:
                     self.last_error = f"{type(error).__name__}: {error}".splitlines()[0]
-                    self.failing = True
+                    self.failing, self.failures = True, self.failures + 1
         return values.where(position.isfinite().all(-1), -math.inf), slopes
 
     def _one(self, term: Term, position: Tensor, batch: Batch, slope: Tensor) -> Tensor:

@@ -8,10 +8,13 @@ import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
+from torchmc.dynamics import metropolis
 from torchmc.dynamics.point import Point
+from torchmc.dynamics.randomness import Randomness
+from torchmc.targets.audit import audit
 from torchmc.targets.data import Batch
 from torchmc.targets.problem import Problem
-from torchmc.targets.target import Target
+from torchmc.targets.target import CHECKED_CHAINS, Target
 from torchmc.targets.view import View
 
 _FEWEST_WORTH_A_PASS, _WIDEST = 16, 1 << 14
@@ -38,17 +41,17 @@ class Chunked(View):
         if self.space.device.type == "cpu":
             width = min(width, max(_FEWEST_WORTH_A_PASS, _CACHED_ELEMENTS // elements))
         self.width = power_of_two(min(width, _WIDEST))
-        self.target = Target(problem, self.width, patient=True)
+        self.inner = Target(problem, self.width, patient=True)
         self._passes = problem.table().size / len(first[-1]) if first else 1
         self._elements, self.spent = elements, 0.0
 
     def cost(self, count: int) -> float:
         """Seconds for so many positions, estimated from their size, and so the same anywhere."""
-        each = self._elements * _ELEMENT_SECONDS + (0 if self.target.traces else _AUTOGRAD_SECONDS)
+        each = self._elements * _ELEMENT_SECONDS + (0 if self.inner.traces else _AUTOGRAD_SECONDS)
         return self._passes * (count * each + math.ceil(count / self.width) * _CALL_SECONDS)
 
     def evaluate(self, position: Tensor, gradient: bool = True) -> Point:
-        return self._joined(lambda chunk: self.target.evaluate(chunk, gradient), position)
+        return self._joined(lambda chunk: self.inner.evaluate(chunk, gradient), position)
 
     def part(
         self,
@@ -59,7 +62,16 @@ class Chunked(View):
         per_chain: bool = False,
     ) -> Point:
         assert not per_chain
-        return self._joined(lambda c: self.target.part(c, batch, prior, likelihood), position)
+        return self._joined(lambda c: self.inner.part(c, batch, prior, likelihood), position)
+
+    def audit(
+        self, position: Tensor, gradient: bool, settled: bool, randomness: Randomness
+    ) -> bool:
+        """As `audit`, at the best of these positions."""
+        point = self.evaluate(position.nan_to_num(), gradient)
+        best = metropolis.admissible(point.log_density).argsort(descending=True)[:CHECKED_CHAINS]
+        best = best[point.log_density[best].isfinite()]
+        return not len(best) or audit(self.inner, point.rows(best), gradient, settled, randomness)
 
     def _joined(self, evaluate: Callable[[Tensor], Point], position: Tensor) -> Point:
         self.spent += self.cost(len(position))

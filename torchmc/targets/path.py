@@ -13,7 +13,8 @@ from torchmc.dynamics.point import Point
 from torchmc.dynamics.randomness import Randomness
 from torchmc.targets.data import Batch
 from torchmc.targets.field import MarkovField
-from torchmc.targets.references import Reference, reference_for
+from torchmc.targets.reference import Reference
+from torchmc.targets.stated import reference_for
 from torchmc.targets.view import View
 
 _LEAST_RESOLVED = 1e-5
@@ -54,7 +55,7 @@ class Path(ABC):
         return self.profile(point.position, bool(point.gradient.numel()))
 
 
-class Geometric(Path):
+class GeometricPath(Path):
     """reference^(1 − β) · target^β. From a prior, that is prior · likelihood^β."""
 
     def __init__(self, start: Reference, end: View) -> None:
@@ -83,7 +84,8 @@ class FieldPath(Path):
     problem: MarkovField
 
     def __init__(self, field: MarkovField, end: View) -> None:
-        self.end, self.problem = end, field
+        super().__init__(end)
+        self.problem = field
 
     def draw(self, count: int, randomness: Randomness) -> Tensor:
         return self.problem.base_draws(count, randomness.key())
@@ -124,7 +126,7 @@ class Tempered(View):
         likelihood: float,
         per_chain: bool = False,
     ) -> Point:
-        assert isinstance(self._path, Geometric)  # A field has no data.
+        assert isinstance(self._path, GeometricPath)  # A field has no data.
         _, height, slope = self._path.start.evaluate(position, True)
         end = self._path.end.part(position, batch, prior, likelihood, per_chain)
         return _between(Point(position, prior * height, prior * slope), end).at(self.beta)
@@ -137,7 +139,7 @@ def path_for(target: View, reference: Any, seed: int) -> Path:
     """From what a user gave as `reference`, which may be None."""
     if isinstance(target.problem, MarkovField):
         return FieldPath(target.problem.based_on(reference, seed), target)
-    return Geometric(reference_for(target, reference), target)
+    return GeometricPath(reference_for(target, reference), target)
 
 
 def _between(start: Point, end: Point) -> Profile:

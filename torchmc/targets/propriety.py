@@ -9,7 +9,7 @@ from torchmc.dynamics.randomness import Randomness
 from torchmc.targets.hierarchy import HierarchicalNormal
 from torchmc.targets.priors import JointPrior, support
 
-_DRAWS = 1 << 14
+_DRAWS, _MOST_INTEGRATED = 1 << 14, 1 << 10
 _TOLERANCE = 0.05
 
 
@@ -27,9 +27,9 @@ def require_proper(joint: JointPrior, device: torch.device, kind: str = "prior")
 
 def _flaw(distribution: Distribution) -> str | None:
     """A class of the user's, for single numbers, is also integrated between its own draws."""
-    scalar = not distribution.batch_shape + distribution.event_shape
     custom = not type(distribution).__module__.startswith("torch.")
-    integrable = scalar and custom and not support(distribution).is_discrete
+    scalar = not distribution.event_shape and not support(distribution).is_discrete
+    integrable = custom and scalar and distribution.batch_shape.numel() <= _MOST_INTEGRATED
     try:
         drawn = distribution.sample(torch.Size([_DRAWS if integrable else 2]))
     except NotImplementedError:
@@ -38,11 +38,12 @@ def _flaw(distribution: Distribution) -> str | None:
         return "its draws are not finite"
     if not integrable:
         return None
-    inner = drawn.sort().values[_DRAWS // 10 : -_DRAWS // 10]
+    inner = drawn.sort(0).values[_DRAWS // 10 : -_DRAWS // 10]
     densities = distribution.log_prob((inner[1:] + inner[:-1]) / 2).double().exp()
-    total = (densities * inner.diff()).sum().item() * _DRAWS / len(inner)
-    if not abs(total - 1) < _TOLERANCE:
-        return f"its draws suggest that its density integrates to {total:.3g}"
-    far = 1e6 * (1 + inner.abs().max()) * inner.new_tensor([-1, 1])
+    totals = (densities * inner.diff(dim=0)).sum(0) * _DRAWS / len(inner)
+    if (wrong := ~((totals - 1).abs() < _TOLERANCE)).any():
+        return f"its draws suggest that its density integrates to {totals[wrong][0]:.3g}"
+    reach = 1e6 * (1 + inner.abs().amax(0))
+    far = torch.stack([-reach, reach])
     heights = distribution.log_prob(far).where(support(distribution).check(far), -math.inf)
-    return "its density does not fall" if (heights.exp() * far.abs() > 1).any() else None
+    return "its density does not fall" if (heights.exp() * reach > 1).any() else None

@@ -45,6 +45,9 @@ class Target(View):
         self._uncompiled: dict[Program, Callable[[Callable[..., Any]], None]] = {}
         self.traces = problem.traceable
 
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) | {"_programs": {}, "_uncompiled": {}}
+
     def evaluate(self, position: Tensor, gradient: bool = True) -> Point:
         if self._whole is not None:
             return Point(position, *self._run(Term(1.0, 1.0, gradient), position, None))

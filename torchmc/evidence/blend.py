@@ -8,12 +8,12 @@ from torch import Tensor
 
 from torchmc.dynamics.point import Point
 from torchmc.dynamics.randomness import Randomness
-from torchmc.targets.references import Reference
+from torchmc.targets.reference import Reference
 
 _DEGREES = 4
 
 
-class Gaussian:
+class GaussianPart:
     """Of center + factor·z, for a standard normal z. A vector stands for a diagonal factor."""
 
     def __init__(self, center: Tensor, factor: Tensor) -> None:
@@ -33,9 +33,9 @@ class Gaussian:
         slope = _times(z * rate.unsqueeze(-1), self._inverse) if gradient else z[:, :0]
         return Point(position, height - self._log_volume, slope)
 
-    def distance(self, point: Tensor) -> float:
+    def distance(self, position: Tensor) -> Tensor:
         """From the center, in standard deviations."""
-        return _times(point - self.center, self._inverse.t()).norm().item()
+        return _times(position - self.center, self._inverse.t()).norm(dim=-1)
 
     def _stretches(self, like: Tensor, randomness: Randomness) -> Tensor | float:
         return 1.0
@@ -45,7 +45,7 @@ class Gaussian:
         return (squares + len(self.center) * math.log(math.tau)) / -2, -torch.ones_like(squares)
 
 
-class Student(Gaussian):
+class StudentPart(GaussianPart):
     def _stretches(self, like: Tensor, randomness: Randomness) -> Tensor:
         return randomness.normal(like.expand(-1, _DEGREES)).square().mean(1, keepdim=True).rsqrt()
 
@@ -55,16 +55,21 @@ class Student(Gaussian):
         return peak - power * (squares / _DEGREES).log1p(), -2 * power / (_DEGREES + squares)
 
 
-class Mixture(Reference):
+class Blend(Reference):
     """`shares` are on any scale, and equal if left out. Draws have the given dtype."""
 
     scope = "It covers only the modes that were found, as it rests on a fit to the target."
 
     def __init__(
-        self, parts: Sequence[Gaussian], dtype: torch.dtype, shares: Tensor | None = None
+        self, parts: Sequence[GaussianPart], dtype: torch.dtype, shares: Tensor | None = None
     ) -> None:
         shares = parts[0].center.new_ones(len(parts)) if shares is None else shares
         self._parts, self._dtype, self._shares = parts, dtype, shares / shares.sum()
+
+    def beside(self, other: "Blend") -> "Blend":
+        """Half of each."""
+        parts = [*self._parts, *other._parts]
+        return Blend(parts, self._dtype, torch.cat([self._shares, other._shares]))
 
     def draw(self, count: int, randomness: Randomness) -> Tensor:
         drawn = self._parts[0].center.new_empty(count, len(self._parts[0].center))
