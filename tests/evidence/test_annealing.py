@@ -99,7 +99,7 @@ def test_a_backward_run_exposes_a_mode_that_was_missed():
 def test_the_bounds_allow_for_a_truncated_target():
     half = torchmc.Density(lambda x: torch.where(x > 0, -(x**2) / 2, -math.inf), 1.0)
     options = {"reference": Normal(0.0, 2.0), "draws": torch.randn(4000).abs(), "particles": 4000}
-    below, above = estimate(half, "ais", steps=5, **options).bounds
+    below, above = estimate(half, "ais", steps=30, **options).bounds
     assert below < math.log(math.pi / 2) / 2 < above < below + 0.5
 
 

@@ -201,9 +201,14 @@ def test_a_bayes_factor_joins_the_errors_and_the_faults():
 
 def test_one_joint_proposal_for_all_the_parameters():
     posterior = Line(5).target()
-    joint = MultivariateNormal(torch.zeros(3), 1.2 * torch.eye(3) + 0.3)
-    known = Known(posterior, estimate(posterior, "importance", reference="laplace").log_evidence)
-    result = assert_finds(known, "importance", reference=joint, particles=100_000)
+    fitted = estimate(posterior, "importance", reference="laplace")
+    draws = fitted.resample(seed=0)
+    rows = torch.cat([draws["weight"][0, :, 0], draws["bias"][0]], dim=1)
+    joint, known = (
+        MultivariateNormal(rows.mean(0), 3 * rows.T.cov()),
+        Known(posterior, fitted.log_evidence),
+    )
+    result = assert_finds(known, "importance", reference=joint)
     assert result.resample(10)["weight"].shape == (1, 10, 1, 2)
 
 

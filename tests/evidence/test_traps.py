@@ -57,7 +57,7 @@ def test_mass_that_the_dtype_cannot_tell_from_a_bound():
             lambda p: prior.log_prob(p) + p.log(), start, constraints.unit_interval
         )
 
-    options = {"reference": "laplace", "particles": 20_000}
+    options = {"particles": 20_000}
     with pytest.warns(torchmc.SamplingWarning, match="near a constraint's bound.*float64"):
         estimate(density(torch.float32), "importance", **options)
     assert_finds(Known(density(torch.float64), math.log(0.5)), "importance", **options)

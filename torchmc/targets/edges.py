@@ -17,15 +17,18 @@ def headroom(space: Space, position: Tensor) -> Tensor:
     """For each row, about how far its position can go before a value is no longer resolved."""
     room = torch.full_like(position[:, 0], math.inf)
     limits = torch.finfo(space.dtype)
+    # A Gamma's draws are clamped before they are scaled, and perhaps inverted.
+    least = limits.tiny ** (2 / 3)
     for name, transform in space.transforms.items():
         free = position[:, space.span(name)]
         if isinstance(transform, StickBreakingTransform):
             shape = transform.inverse_shape(space.shapes[name])
-            own = transform(free.reshape(-1, *shape)).log() - math.log(_UNITS * limits.tiny)
+            own = transform(free.reshape(-1, *shape)).log() - math.log(least)
         elif not transform.domain.event_dim:
             value = transform(free := free.reshape(-1, *space.shapes[name]))
-            digit = (value.abs() * limits.eps).clamp(min=limits.tiny)
+            digit = (value.abs() * limits.eps).clamp(min=least)
             own = transform.log_abs_det_jacobian(free, value) - (_UNITS * digit).log()
+            own = own.minimum(-(value.abs() * least).log())
         else:
             continue
         room = room.minimum(own.reshape(len(room), -1).amin(1))
