@@ -4,6 +4,7 @@ import json
 import math
 from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 from torch.distributions import Gamma, LowRankMultivariateNormal, Normal, constraints
@@ -73,6 +74,23 @@ def two_unit_network(rows: int = 20, std: float = 0.2) -> Known:
     network = nn.Sequential(nn.Linear(1, 2), nn.Tanh(), nn.Linear(2, 1))
     posterior = torchmc.Posterior(network, (x, y), likelihood=Gaussian(std), prior=Normal(0.0, 1.0))
     return Known(posterior, _by_quadrature(x, y, std))
+
+
+def mnist_rbm(persistent: bool = True) -> Known:
+    """784 × 20, on thresholded digits."""
+    digits = np.load(locate("mnist.npz"))["x_train"] > 127
+    with torch.random.fork_rng([]):
+        torch.manual_seed(0)
+        rbm = torchmc.RBM(784, 20).fit(digits, persistent=persistent, seed=0, progress=False)
+    return Known(rbm, rbm.log_partition().item())
+
+
+def lattice(side: int, temperature: float, **options: Any) -> Known:
+    """By enumeration."""
+    ising = torchmc.Ising(side, temperature, **options)
+    states = torch.cartesian_prod(*[torch.tensor([-1.0, 1.0])] * side**2).view(-1, side, side)
+    free = (states != -torch.as_tensor(options.get("clamp", 0))).flatten(1).all(1)
+    return Known(ising, (-ising.energy(states[free]) / temperature).logsumexp(0).item())
 
 
 def _by_quadrature(x: Tensor, y: Tensor, std: float, spacing: float = 0.2) -> float:

@@ -13,7 +13,7 @@ from tests.problems import X, Y
 ROOT = Path(__file__).parent.parent
 BLOCK = re.compile(r"^```python\n(.*?)^```", re.DOTALL | re.MULTILINE)
 PAGES = [page for page in sorted(ROOT.glob("docs/*.md")) if BLOCK.search(page.read_text("utf-8"))]
-SLOW = ("exact", "gibbs")
+SLOW = ("evidence", "exact", "gibbs")
 
 
 def run(page, names):

@@ -5,7 +5,6 @@ from torch.distributions import Normal
 
 import torchmc
 from experiments.evidence_models import Known
-from tests.models.exact import all_states
 
 
 def estimate(target, method=None, **options):
@@ -34,14 +33,6 @@ def two_modes(dim, narrow=0.1, init=5.0):
         return torch.logaddexp(left + math.log(0.3), right + math.log(0.7))
 
     return Known(torchmc.Density(log_prob, torch.full((dim,), init)), 0.0)
-
-
-def lattice(shape, temperature, **options):
-    ising = torchmc.Ising(shape, temperature, **options)
-    states = all_states(ising.shape.numel(), (-1.0, 1.0)).view(-1, *ising.shape)
-    clamp = torch.as_tensor(options.get("clamp", 0))
-    states = states[(states != -clamp).flatten(1).all(1)]
-    return Known(ising, (-ising.energy(states) / temperature).logsumexp(0).item())
 
 
 def machine(visible=6, hidden=4, kind="bernoulli", scale=1.5, **options):

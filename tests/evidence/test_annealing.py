@@ -6,8 +6,8 @@ import torch
 from torch.distributions import Normal
 
 import torchmc
-from experiments.evidence_models import Known, regression
-from tests.evidence.common import assert_finds, estimate, gaussian, lattice, machine, two_modes
+from experiments.evidence_models import Known, lattice, regression
+from tests.evidence.common import assert_finds, estimate, gaussian, machine, two_modes
 from tests.kernels.harness import Ridge
 from torchmc import kernels
 from torchmc.evidence.annealing import Annealing
@@ -40,6 +40,7 @@ def test_conditionals_of_the_target_serve_at_every_temperature():
     assert_finds(Known(Ridge("cpu").problem, exact), "ais", kernel=gibbs, **options)
 
 
+@pytest.mark.slow
 def test_general_kernels_anneal_fields():
     assert_finds(lattice(2, 3.0), kernel="slice", steps=10, particles=1000)
     assert_finds(machine(3, 2, "gaussian", 0.7), kernel="mala", steps=30, particles=1000)

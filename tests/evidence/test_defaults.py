@@ -11,9 +11,8 @@ from torch.distributions import Dirichlet, Gamma, LogNormal, Normal, Uniform, co
 
 import torchmc
 from experiments import evidence_models
-from experiments.datasets import locate
-from experiments.evidence_models import Known
-from tests.evidence.common import assert_finds, estimate, gaussian, lattice, machine, two_modes
+from experiments.evidence_models import Known, lattice
+from tests.evidence.common import assert_finds, estimate, gaussian, machine, two_modes
 from torchmc.likelihoods import Gaussian
 
 slow = pytest.mark.slow
@@ -40,9 +39,7 @@ def test_a_network_counts_all_its_modes():
 @pytest.mark.usefixtures("shared_data")
 @pytest.mark.parametrize("persistent", [True, False])
 def test_an_rbm_trained_on_mnist(persistent):
-    digits = np.load(locate("mnist.npz"))["x_train"] > 127
-    rbm = torchmc.RBM(784, 20).fit(digits, persistent=persistent, seed=0, progress=False)
-    assert_finds(Known(rbm, rbm.log_partition().item()))
+    assert_finds(evidence_models.mnist_rbm(persistent))
 
 
 @slow

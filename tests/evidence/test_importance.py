@@ -8,8 +8,8 @@ from torch.distributions import MultivariateNormal, Normal, StudentT, constraint
 from torch.utils.data import DataLoader, TensorDataset
 
 import torchmc
-from experiments.evidence_models import Known, regression
-from tests.evidence.common import assert_finds, estimate, gaussian, lattice
+from experiments.evidence_models import Known, lattice, regression
+from tests.evidence.common import assert_finds, estimate, gaussian
 from tests.sampling.common import Line, run
 from torchmc import diagnostics
 from torchmc.dynamics.randomness import Randomness

@@ -41,6 +41,7 @@ def test_a_few_light_scouts_reveal_a_mode(seed):
 
 
 @pytest.mark.parametrize("method", ["smc", "ais"])
+@pytest.mark.slow
 def test_a_vague_gamma_whose_draws_underflow(method):
     prior, rate = Gamma(1e-2, 1e-2), 4.0
     density = torchmc.Density(

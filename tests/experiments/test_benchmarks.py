@@ -49,5 +49,6 @@ def test_rbms_and_lattices_are_timed():
 @pytest.mark.usefixtures("shared_data")
 def test_each_contender_finds_the_evidence():
     rows = table("--parts evidence")
-    assert [row[0] for row in rows] == ["torchmc", "blackjax", "dynesty"]
-    assert all(float(row[-1]) < 0.2 for row in rows)
+    assert [row[0] for row in rows[:3]] == ["torchmc", "blackjax", "dynesty"]
+    assert all(float(row[-1]) < 0.2 for row in rows[:3])
+    assert [abs(float(row[2])) < 0.1 for row in rows[3:]] == [True] * 6

@@ -92,6 +92,7 @@ def test_a_gaussian_rbm():
 @pytest.mark.parametrize(
     "method", ["mala", kernels.SGLD(0.003, batch_size=25, recenter=20)], ids=str
 )
+@slow
 def test_a_posterior_is_tempered_from_its_prior(method):
     line = Line()
     line.check(quietly(line.target(), method, rungs=6, chains=16, draws=400, warmup=200))
@@ -106,6 +107,7 @@ def test_hierarchical_precisions_agree_with_a_plain_run():
     assert abs(plain.mean() - tempered.mean()) < 4 * error < 0.15
 
 
+@slow
 def test_tuning_the_ladder_brings_more_round_trips():
     narrow = torchmc.Density(lambda x: -(x / 1e-4).square().sum() / 2, torch.zeros(1))
     options = {"rungs": 14, "reference": Normal(0.0, 1.0), "draws": 300}

@@ -21,6 +21,8 @@ _STAGE_VARIANCE = 0.3
 _CORRELATION, _MOST_MOVES = 0.5, 10
 _MOST_STAGES = 20_000
 _SEARCHES = 60
+_SWEEP_COST = 0.4
+"""In evaluations. A field's fused sweeps do not pass through the target, which counts the rest."""
 
 
 class Pilot(NamedTuple):
@@ -68,9 +70,10 @@ def explore(job: Job, path: Path, kernel: Kernel) -> Pilot:
         job.bar.update(moves)
     if not job.audit(population.position, kernel.uses_gradient, settled=True):
         return explore(job, path, kernel)
-    # A field's sweeps and weights do not pass through the target.
     schedule, spent = Schedule(stages), job.target.spent - spent
-    return Pilot(schedule, population, max(2, spent / schedule.steps / job.target.cost(size)))
+    return Pilot(
+        schedule, population, max(_SWEEP_COST, spent / schedule.steps / job.target.cost(size))
+    )
 
 
 def _stride(population: Population, guess: float) -> float:
