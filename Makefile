@@ -2,7 +2,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: demo test test-slow test-cuda lint benchmark
+.PHONY: demo test test-slow test-cuda lint docs benchmark
 
 demo: .venv/demo.installed
 	$(BIN)/python -m experiments.demo $(ARGS)
@@ -10,7 +10,7 @@ demo: .venv/demo.installed
 test: .venv/test.installed
 	$(BIN)/python -m pytest $(ARGS)
 
-test-slow: .venv/test.installed .venv/benchmarks.installed
+test-slow: .venv/test.installed .venv/benchmarks.installed .venv/docs.installed
 	$(BIN)/python -m pytest -m slow $(ARGS)
 
 test-cuda: .venv/test.installed
@@ -21,6 +21,9 @@ lint: .venv/test.installed
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports --no-cache
+
+docs: .venv/docs.installed
+	$(BIN)/sphinx-build --fail-on-warning --fresh-env --quiet docs build/docs
 
 benchmark: .venv/benchmarks.installed
 	$(BIN)/python -m experiments.benchmarks $(ARGS)
