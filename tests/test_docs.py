@@ -15,7 +15,8 @@ from tests.problems import X, Y
 ROOT = Path(__file__).parent.parent
 BLOCK = re.compile(r"^```python\n(.*?)^```", re.DOTALL | re.MULTILINE)
 PAGES = [page for page in sorted(ROOT.glob("docs/*.md")) if BLOCK.search(page.read_text("utf-8"))]
-SLOW = ("diagnostics", "evidence", "exact", "gibbs", "kernels", "stacks", "storage", "tempering")
+SLOW = {"architecture", "diagnostics", "evidence", "exact", "gibbs", "kernels", "migrating"}
+SLOW |= {"stacks", "storage", "tempering"}
 ON_RANKS = ROOT / "docs/distributed.md"
 PAGES.remove(ON_RANKS)
 
@@ -56,7 +57,7 @@ def test_the_examples_for_several_ranks_run(tmp_path):
 
 
 @pytest.mark.parametrize(
-    "page", [ROOT / "README.md", *ROOT.glob("docs/*.md")], ids=lambda p: p.name
+    "page", [ROOT / "README.md", *ROOT.glob("docs/**/*.md")], ids=lambda p: p.name
 )
 def test_links_lead_somewhere(page):
     links = re.findall(r"\]\((?!http)([^)#]+)", page.read_text("utf-8"))
