@@ -4,13 +4,12 @@ import argparse
 import time
 from pathlib import Path
 
-import numpy as np
 import torch
 from matplotlib.figure import Figure
 from torch import Tensor
 
 import torchmc
-from experiments.datasets import locate
+from experiments.datasets import mnist
 
 _COLUMNS = 20
 
@@ -21,8 +20,7 @@ def main(argv: list[str] | None = None) -> None:
     parser.add_argument("--epochs", type=int)
     parser.add_argument("--device", type=torch.device, default="cpu")
     options = parser.parse_args(argv)
-    with np.load(locate("mnist.npz")) as data:
-        train, test = (torch.tensor(data[name]).flatten(1) / 255 for name in ("x_train", "x_test"))
+    train, test = (torch.tensor(mnist(part)[0]).flatten(1) for part in ("train", "test"))
 
     torch.manual_seed(0)
     start = time.perf_counter()

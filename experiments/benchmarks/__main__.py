@@ -5,8 +5,9 @@ import importlib
 
 import torch
 
-from experiments.benchmarks import outputs, uci
+from experiments.benchmarks import outputs
 from experiments.benchmarks.models import MLPS, WORKLOADS
+from experiments.benchmarks.tasks import UCI_SETS
 from experiments.posteriordb import MODELS
 
 PARTS = [
@@ -50,7 +51,7 @@ def main(argv: list[str] | None = None) -> None:
     add("--chains", type=int, default=4)
     add("--warmup", type=int, help="by default, as many steps as --draws")
     add = parser.add_argument_group("uci").add_argument
-    add("--sets", nargs="+", choices=uci.SETS, default=uci.SETS[:3])
+    add("--sets", nargs="+", choices=UCI_SETS, default=UCI_SETS[:3])
     add("--splits", nargs="+", type=int, choices=range(20), default=[0], metavar="0..19")
     add("--tolerance", type=float, default=0.05, help="in nats a test row")
     add("--ladder", nargs=2, type=int, default=[500, 16000], metavar=("FIRST", "MOST"))

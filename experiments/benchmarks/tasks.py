@@ -7,7 +7,10 @@ from typing import Any
 
 import numpy as np
 
+from experiments.datasets import locate
+
 LOG_NOISE_STD = 2.0
+UCI_SETS = ["yacht", "concrete", "energy", "power-plant"]
 
 
 @dataclass(frozen=True)
@@ -83,3 +86,15 @@ def standardised(
     scale = None if np.isin(y, (0, 1)).all() else float(y[train].std())
     y = (y if scale is None else (y - y[train].mean()) / scale).astype("f4").ravel()
     return Task(x[train], y[train], x[test], y[test], scale, hidden, activation)
+
+
+def uci_task(name: str, split: int, validation: bool = False) -> Task:
+    """One of the standard splits, for 50 ReLU units.
+
+    For `validation`, a fifth of its training rows stand in for the test rows.
+    """
+    with np.load(locate(f"uci/{name}.npz")) as arrays:
+        train, test = arrays["train_index"][split], arrays["test_index"][split]
+        if validation:
+            test, train = np.split(train, [len(train) // 5])
+        return standardised(arrays["x"], arrays["y"], train, test, (50,), "ReLU")

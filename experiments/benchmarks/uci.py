@@ -16,13 +16,11 @@ import numpy as np
 from experiments import tables
 from experiments.benchmarks import jax_runs, torchmc_runs
 from experiments.benchmarks.fresh import whole_runs
-from experiments.benchmarks.tasks import Task, standardised
-from experiments.datasets import locate
+from experiments.benchmarks.tasks import Task, uci_task
 from torchmc.kernels import MCLMC
 
 _STEPS = 32
-SETS = ["yacht", "concrete", "energy", "power-plant"]
-_CHAINS, _HIDDEN, _DEPTH = 4, 50, 8
+_CHAINS, _DEPTH = 4, 8
 _MOST_SCORED = 1000
 """Longer chains are thinned to about so many draws for the score."""
 
@@ -37,17 +35,11 @@ class _Attempt(NamedTuple):
 
 
 def report(options: argparse.Namespace) -> None:
-    tasks = {(n, split): task_for(n, split) for n in options.sets for split in options.splits}
+    tasks = {(n, split): uci_task(n, split) for n in options.sets for split in options.splits}
     title = f"Time to within {options.tolerance:g} nats a row of NUTS's test log-likelihood"
     tables.heading(f"{title}, whole run", _COLUMNS + _TIMES)
     for (name, split), task in tasks.items():
         _measure([name, str(split)], task, options)
-
-
-def task_for(name: str, split: int) -> Task:
-    with np.load(locate(f"uci/{name}.npz")) as arrays:
-        rows = arrays["train_index"][split], arrays["test_index"][split]
-        return standardised(arrays["x"], arrays["y"], *rows, (_HIDDEN,), "ReLU")
 
 
 def _measure(case: list[str], task: Task, options: argparse.Namespace) -> None:

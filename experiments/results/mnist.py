@@ -1,0 +1,189 @@
+"""Minibatch samplers on MNIST, beside tuned SGD and a deep ensemble at equal compute.
+
+Each run trains on 50,000 digits. Every setting is chosen by the log-likelihood of the other 10,000,
+by climbing along one ladder of values at a time. The tables are of the test digits.
+"""
+
+import math
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import torch
+import torch.nn.functional as F
+from matplotlib.figure import Figure
+from sklearn.metrics import roc_auc_score
+from torch import Tensor, nn
+
+import torchmc
+from experiments import datasets, tables
+from experiments.results.training import Fit, Job, Recipe, fit
+from torchmc import diagnostics
+
+_HELD_OUT, _SEEDS = 10_000, 4
+_TEMPERATURES = [1.0, 0.3, 0.1, 0.01]
+_LADDERS: dict[str, list[Any]] = {
+    "lr": [0.01, 0.02, 0.05, 0.1, 0.2, 0.5, 1, 2, 5, 10, 20],
+    "prior_std": [0.1, 0.2, 0.3, 0.5, 1, 2],
+    "chains": [1, 2, 4, 8],
+    "cycles": [2, 4, 8, 16],
+}
+_SCORES = ["error, %", "NLL", "calibration error, %", "Fashion AUROC"]
+
+
+def mlp() -> nn.Module:
+    return nn.Sequential(nn.Flatten(), nn.Linear(784, 100), nn.ReLU(), nn.Linear(100, 10))
+
+
+def cnn() -> nn.Module:
+    convolutions = nn.Conv2d(1, 8, 5, stride=2), nn.ReLU(), nn.Conv2d(8, 16, 5, stride=2), nn.ReLU()
+    head = nn.Flatten(), nn.Linear(256, 64), nn.ReLU(), nn.Linear(64, 10)
+    model: Any = nn.Sequential(*convolutions, *head)
+    return model.to(memory_format=torch.channels_last)
+
+
+class Setting(NamedTuple):
+    network: Callable[[], nn.Module]
+    batch: int
+    epochs: int
+    first_lr: float
+
+
+SETTINGS = {"MLP": Setting(mlp, 200, 40, 0.2), "CNN": Setting(cnn, 100, 12, 0.05)}
+
+
+class Study:
+    """Runs each recipe once for each seed, on one network."""
+
+    def __init__(self, setting: Setting, quick: bool, seed: int, device: torch.device) -> None:
+        (x, y), (x_test, y_test) = datasets.mnist("train"), datasets.mnist("test")
+        self._part, rows = (100, 500) if quick else (_HELD_OUT, len(x) - _HELD_OUT)
+        mean = torch.tensor(x[:rows].mean(0))
+
+        def centred(images: Any) -> Tensor:
+            return (torch.tensor(images) - mean).unsqueeze(1).to(device)
+
+        sets = x[-self._part :], x_test[: self._part], datasets.fashion_mnist()[: self._part]
+        self._x = torch.cat([centred(images) for images in sets])
+        self._y = torch.tensor(y[-self._part :]), torch.tensor(y_test[: self._part])
+        steps = 40 if quick else setting.epochs * rows // setting.batch
+        labels = torch.tensor(y[:rows], device=device)
+        self._job = Job(setting.network, centred(x[:rows]), labels, setting.batch, steps)
+        self._seed, self._fits = seed, dict[tuple[Recipe, int], Fit]()
+
+    def fit(self, recipe: Recipe, turn: int = 0) -> Fit:
+        """A run that blows up predicts every class alike."""
+        if (recipe, turn) not in self._fits:
+            try:
+                probs, warned = fit(self._job, recipe, self._x, self._seed + turn)
+            except torchmc.SamplingError:
+                probs, warned = torch.full((len(self._x), 10), math.nan).double(), True
+            self._fits[recipe, turn] = Fit(probs.cpu().nan_to_num(0.1), warned)
+        return self._fits[recipe, turn]
+
+    def validation_loss(self, recipe: Recipe) -> float:
+        return F.nll_loss(self.fit(recipe).probs[: self._part].log(), self._y[0]).item()
+
+    def climbed(self, recipe: Recipe, *fields: str) -> Recipe:
+        for field in fields:
+            ladder = _LADDERS[field]
+            at = ladder.index(getattr(recipe, field))
+            for values in ladder[:at][::-1], ladder[at + 1 :]:
+                for value in values:
+                    other = recipe._replace(**{field: value})
+                    if self.validation_loss(other) > self.validation_loss(recipe):
+                        break
+                    recipe = other
+                if getattr(recipe, field) != ladder[at]:
+                    break
+        return recipe
+
+    def scores(self, probs: Tensor) -> list[float]:
+        """Those of `_SCORES`. The entropy of a prediction tells a foreign image from a digit."""
+        (_, test, _), y = probs.split(self._part), self._y[1]
+        entropy = torch.special.entr(probs[self._part :]).sum(-1)
+        return [
+            100 * (1 - diagnostics.accuracy(test, y).item()),
+            F.nll_loss(test.log(), y).item(),
+            100 * diagnostics.calibration_error(test, y).item(),
+            roc_auc_score(torch.arange(2 * self._part) >= self._part, entropy),
+        ]
+
+    def show(self, name: str, recipe: Recipe) -> None:
+        probs, warned = self.fit(recipe)
+        figures = self.validation_loss(recipe), *self.scores(probs)
+        tables.row([name, str(recipe), *figures, "yes" if warned else ""])
+
+
+def _tuned(study: Study, first_lr: float) -> dict[str, Recipe]:
+    """At temperature 1. A search starts from what was best for the nearest method before it."""
+    best: dict[str, Recipe] = {}
+
+    def tune(name: str, start: Recipe, *fields: str) -> Recipe:
+        best[name] = study.climbed(start, *fields)
+        study.show(name, best[name])
+        return best[name]
+
+    sgd = tune("SGD", Recipe("SGD", first_lr, 0.3), "lr", "prior_std")
+    members = min((sgd._replace(chains=chains) for chains in (2, 4)), key=study.validation_loss)
+    tune("Deep ensemble", members, "lr")
+    sghmc = tune("SGHMC", sgd._replace(method="SGHMC"), "lr", "prior_std", "chains")
+    plain = sghmc._replace(method="SGLD", lr=round(10 * (sghmc.lr or 0), 1), chains=1)
+    tune("SGLD, decaying", plain._replace(schedule="decay"), "lr")
+    tune("PSGLD", plain._replace(method="PSGLD"), "lr")
+    cyclical = sgd._replace(method="SGHMC", schedule="cosine", cycles=4, exploration=0.8)
+    tune("Cyclical SGHMC", cyclical, "lr", "cycles", "prior_std", "chains")
+    return best
+
+
+def _swept(study: Study, samplers: dict[str, Recipe]) -> dict[str, list[Recipe]]:
+    sweeps = {
+        name: [recipe._replace(temperature=temperature) for temperature in _TEMPERATURES]
+        for name, recipe in samplers.items()
+    }
+    for name, (_, *colder) in sweeps.items():
+        for recipe in colder:
+            study.show(name, recipe)
+    return sweeps
+
+
+def _repeated(study: Study, finalists: dict[str, Recipe]) -> None:
+    for name, recipe in finalists.items():
+        runs = torch.stack([study.fit(recipe, turn).probs for turn in range(_SEEDS)])
+        scores = torch.tensor([study.scores(probs) for probs in runs])
+        errors = scores.std(0) / math.sqrt(_SEEDS)
+        cells = [
+            f"{mean:.3g} ± {error:.1g}" for mean, error in zip(scores.mean(0), errors, strict=True)
+        ]
+        tables.row([name, str(recipe), *cells])
+        tables.row([f"All {_SEEDS} runs together", "", *study.scores(runs.mean(0))])
+
+
+def run(quick: bool, seed: int, device: torch.device) -> dict[str, Figure]:
+    figure = Figure((10, 3.8))
+    for axes, (network, setting) in zip(figure.subplots(1, 2), SETTINGS.items(), strict=True):
+        study = Study(setting, quick, seed, device)
+        tables.heading(
+            f"{network}, {setting.epochs} epochs in all",
+            ["method", "settings", "validation NLL", *_SCORES, "warns of heat"],
+        )
+        samplers = _tuned(study, setting.first_lr)
+        baselines = {name: samplers.pop(name) for name in ("SGD", "Deep ensemble")}
+        if not quick:
+            study.show("SGHMC", samplers["SGHMC"]._replace(lr=None, chains=1))
+        sweeps = _swept(study, samplers)
+
+        tried = [(name, recipe) for name, recipes in sweeps.items() for recipe in recipes]
+        name, winner = min(tried, key=lambda pair: study.validation_loss(pair[1]))
+        tables.heading(f"{network}, over {_SEEDS} seeds", ["method", "settings", *_SCORES])
+        _repeated(study, baselines | {name: winner})
+
+        for name, recipes in sweeps.items():
+            losses = [study.scores(study.fit(recipe).probs)[1] for recipe in recipes]
+            axes.semilogx(_TEMPERATURES, losses, "o-", label=name)
+        for (name, recipe), style in zip(baselines.items(), ["-", ":"], strict=True):
+            axes.axhline(
+                study.scores(study.fit(recipe).probs)[1], color="0.3", ls=style, label=name
+            )
+        axes.set(title=network, xlabel="Temperature", ylabel="Test NLL")
+    figure.legend(*axes.get_legend_handles_labels(), loc="outside right center")
+    return {"mnist": figure}
