@@ -1,7 +1,6 @@
 """Plain Monte Carlo integration."""
 
 import math
-import warnings
 from collections.abc import Callable
 from typing import Any
 
@@ -13,7 +12,7 @@ from torchmc import arguments
 from torchmc.direct.batches import Batches, Source
 from torchmc.draws.averages import Estimate
 from torchmc.dynamics.randomness import Randomness
-from torchmc.errors import SamplingError, SamplingWarning
+from torchmc.errors import SamplingError, warn
 from torchmc.targets.priors import compact
 from torchmc.tensors import as_tensor, widened
 
@@ -60,12 +59,10 @@ def integrate(
             "the region, or give it a value there with torch.where."
         )
     if (effective := sums.effective()) < min(_FEWEST_EFFECTIVE, draws / _FEWEST_EFFECTIVE):
-        warnings.warn(
+        warn(
             f"this standard error is unreliable: it rests on about {effective:.0f} of the {draws} "
             "draws. The function has a rare or a heavy tail, and perhaps no finite variance. Draw "
-            "from a distribution that favours its large values, and divide by that density.",
-            SamplingWarning,
-            stacklevel=2,
+            "from a distribution that favours its large values, and divide by that density."
         )
     return Estimate(volume * mean, volume * stderr)
 

@@ -1,10 +1,9 @@
 """How a run ends: with a verdict, or early, with the draws that it had made."""
 
-import warnings
 from collections.abc import Callable
 
 from torchmc.draws.draws import Draws
-from torchmc.errors import SamplingWarning
+from torchmc.errors import warn
 
 
 def concluded[Result: Draws](
@@ -18,8 +17,7 @@ def concluded[Result: Draws](
     except KeyboardInterrupt:
         if (partial := so_far()) is None:
             raise
-        message = f"interrupted: returning what was made so far, {partial!r}"
-        warnings.warn(message, SamplingWarning, stacklevel=3)
+        warn(f"interrupted: returning what was made so far, {partial!r}")
         return partial
     except Exception as error:
         if (partial := so_far()) is not None:
@@ -27,8 +25,7 @@ def concluded[Result: Draws](
             error.add_note(f"This error's `draws` has what was made so far, {partial!r}.")
         raise
     if faults := judge(result):
-        message = "these draws should not be trusted. " + " ".join(faults)
-        warnings.warn(message, SamplingWarning, stacklevel=3)
+        warn("these draws should not be trusted. " + " ".join(faults))
     return result
 
 

@@ -12,7 +12,7 @@ from torchmc.evidence.job import Job
 from torchmc.evidence.particles import Group, Particles
 from torchmc.evidence.pilot import Pilot
 from torchmc.evidence.population import Population
-from torchmc.evidence.results import Evidence, weighed
+from torchmc.evidence.results import Evidence, faulted, weighed
 from torchmc.evidence.schedule import Schedule, Step
 from torchmc.kernels.kernel import Kernel
 from torchmc.targets.path import Path
@@ -75,15 +75,14 @@ class Annealing:
         # It ends at the part of the reference in which the target is not zero.
         backward = backward - forward.log_weights.isfinite().double().mean().log()
         bounds = _mean_log(forward.log_weights), -_mean_log(backward)
-        result, gap = (
-            replace(forward, bounds=bounds),
-            -weights.log_mean(backward) - forward.log_evidence,
-        )
+        result = replace(forward, bounds=bounds)
+        gap = -weights.log_mean(backward) - forward.log_evidence
         if abs(gap) < 0.1 + 4 * math.hypot(forward.stderr, weights.relative_error(backward)):
             return result
-        return result.faulted(
+        return faulted(
+            result,
             f"The backward run differs by {gap:+.2f}, so the forward one misses mass that the "
-            "draws have, or they are not exact draws of this target. Check them, or use more steps."
+            "draws have, or they are not exact draws of this target. Check them, or use more steps.",
         )
 
     def _gathered(self) -> Evidence:

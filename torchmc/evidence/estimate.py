@@ -12,14 +12,13 @@ from torchmc.draws.draws import Draws
 from torchmc.draws.given import positions_of, require_enough
 from torchmc.evidence import modes
 from torchmc.evidence.annealing import Annealing
-from torchmc.evidence.blend import Blend
 from torchmc.evidence.bridge import bridged
 from torchmc.evidence.fits import Mode, fit_to, laplace
 from torchmc.evidence.importance import Importance
 from torchmc.evidence.job import FEWEST_PARTICLES, Job
 from torchmc.evidence.pilot import explore
 from torchmc.evidence.pooling import pooled
-from torchmc.evidence.results import Evidence
+from torchmc.evidence.results import Evidence, faulted, reported
 from torchmc.evidence.survey import Survey
 from torchmc.evidence.verdict import hidden_faults
 from torchmc.kernels import Kernel
@@ -42,10 +41,6 @@ _UNUSED = {
     "importance": ["draws", "kernel", "steps"],
     "bridge": ["kernel", "steps"],
 }
-_ONE_OF_MANY = (
-    "A network has many modes that differ by a permutation or a sign, and a fit covers few of "
-    "them, so this is too low. Leave method and reference out."
-)
 
 
 def estimate_evidence(
@@ -126,13 +121,8 @@ def estimate_evidence(
             plain = method is None and kernel is None and steps is None
             with torch.inference_mode():
                 result, known = _annealed(job, path, moves, method, steps, position, plain)
-        result = result.faulted(*hidden_faults(job, result, known))
-    is_fitted = isinstance(path, GeometricPath) and isinstance(path.start, Blend)
-    if is_fitted and isinstance(problem, Posterior) and problem.space.is_network:
-        result = result.faulted(_ONE_OF_MANY)
-    result = pooled(result, team, independent=sharing is team)
-    result.warn_if_unreliable()
-    return result
+        result = faulted(result, *hidden_faults(job, path, result, known))
+    return reported(pooled(result, team, independent=sharing is team))
 
 
 def _annealed(

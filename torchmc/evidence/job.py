@@ -3,7 +3,6 @@
 import copy
 import itertools
 import math
-import warnings
 from collections.abc import Callable
 
 import torch
@@ -12,8 +11,8 @@ from tqdm.auto import tqdm
 
 from torchmc.diagnostics import weights
 from torchmc.dynamics.randomness import Randomness
-from torchmc.errors import SamplingWarning
-from torchmc.ranks import ALONE, Ranks, key_for
+from torchmc.errors import warn
+from torchmc.ranks import Ranks, key_for
 from torchmc.targets.chunks import Chunked, power_of_two
 from torchmc.targets.field import MarkovField
 
@@ -42,7 +41,7 @@ class Job:
         particles: int | None,
         tolerance: float | None,
         bar: tqdm,
-        ranks: Ranks = ALONE,
+        ranks: Ranks,
     ) -> None:
         self.target, self.bar, self._ranks = target, bar, ranks
         self.particles = particles and max(FEWEST_PARTICLES, math.ceil(particles / ranks.size))
@@ -68,7 +67,7 @@ class Job:
 
     def interrupt(self, outcome: str) -> None:
         self.is_interrupted = True
-        warnings.warn(f"interrupted: {outcome}", SamplingWarning, stacklevel=2)
+        warn(f"interrupted: {outcome}")
 
     def stream(self) -> Randomness:
         """One that is independent of those before it."""

@@ -11,7 +11,7 @@ from torchmc.draws.given import positions_of, require_enough
 from torchmc.dynamics import metropolis
 from torchmc.dynamics.randomness import Randomness
 from torchmc.evidence.chain_means import chain_mean
-from torchmc.evidence.results import Evidence, Ratio
+from torchmc.evidence.results import Evidence, Ratio, reported
 from torchmc.models.rbm import RBM
 from torchmc.sampling.methods import problem_of
 from torchmc.sampling.starts import check_start
@@ -39,8 +39,7 @@ def bayes_factor(first: Evidence, second: Evidence) -> Ratio:
         basis="the log Bayes factor of the first model over the second",
         scope=first.scope or second.scope,
     )
-    ratio.warn_if_unreliable()
-    return ratio
+    return reported(ratio)
 
 
 def normaliser_ratio(target: Problem | RBM, other: Problem | RBM, draws: Any) -> Ratio:
@@ -72,9 +71,7 @@ def normaliser_ratio(target: Problem | RBM, other: Problem | RBM, draws: Any) ->
         faults.append(f"{fault} The two are too unlike: use estimate_evidence on each.")
     basis = f"perturbation, with {len(logs)} draws whose weights are worth "
     basis += f"{weights.weight_ess(logs):.0f}"
-    ratio = Ratio(log_ratio=log_ratio, stderr=stderr, faults=faults, basis=basis)
-    ratio.warn_if_unreliable()
-    return ratio
+    return reported(Ratio(log_ratio=log_ratio, stderr=stderr, faults=faults, basis=basis))
 
 
 def _heights(problem: Problem, position: Tensor) -> Tensor:

@@ -1,11 +1,10 @@
 """Estimates of a log integral or of a log ratio, each with its error and a verdict."""
 
 import math
-import warnings
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from statistics import NormalDist
-from typing import Any, Self
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -15,7 +14,7 @@ from torchmc.diagnostics import weights
 from torchmc.draws.averages import Estimate
 from torchmc.draws.draws import Draws
 from torchmc.dynamics.randomness import Randomness
-from torchmc.errors import SamplingWarning
+from torchmc.errors import warn
 from torchmc.evidence.particles import Particles
 from torchmc.models.visible import VisibleUnits
 
@@ -32,18 +31,10 @@ class _Judged:
         """Whether no fault was found with the estimate or its error."""
         return not self.faults
 
-    def warn_if_unreliable(self) -> None:
-        if self.faults:
-            message = "this estimate is unreliable. " + " ".join(self.faults)
-            warnings.warn(message, SamplingWarning, stacklevel=3)
-
     def _interval(self, center: float, level: float) -> tuple[float, float]:
         level = arguments.real("level", level, above=0, below=1)
         reach = NormalDist().inv_cdf((1 + level) / 2) * self.stderr
         return center - reach, center + reach
-
-    def faulted(self, *faults: str) -> Self:
-        return replace(self, faults=[*self.faults, *faults])
 
     def _text(self, name: str, center: float, note: str = "") -> str:
         digits = 1 - math.floor(math.log10(self.stderr)) if 1e-7 < self.stderr < 1 else 2
@@ -149,6 +140,17 @@ def weighed(
         log_weights=log_weights.clone(),
         weighted=particles,
     )
+
+
+def faulted(result: Evidence, *faults: str) -> Evidence:
+    return replace(result, faults=[*result.faults, *faults])
+
+
+def reported[Result: _Judged](result: Result) -> Result:
+    """The result, with a warning if it is unreliable."""
+    if result.faults:
+        warn("this estimate is unreliable. " + " ".join(result.faults))
+    return result
 
 
 def with_rounding(stderr: float, log_evidence: float, particles: Particles) -> float:

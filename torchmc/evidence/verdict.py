@@ -4,16 +4,25 @@ import math
 from collections.abc import Iterator, Sequence
 
 from torchmc.evidence import modes
+from torchmc.evidence.blend import Blend
 from torchmc.evidence.fits import Mode
 from torchmc.evidence.job import Job
 from torchmc.evidence.results import Evidence
+from torchmc.sampling.methods import is_network
 from torchmc.targets.edges import headroom
+from torchmc.targets.path import GeometricPath, Path
 
 _FEW = 0.01
 _NEAR_EDGE = 3.0
 
 
-def hidden_faults(job: Job, result: Evidence, known: Sequence[Mode]) -> Iterator[str]:
+def hidden_faults(job: Job, path: Path, result: Evidence, known: Sequence[Mode]) -> Iterator[str]:
+    is_fitted = isinstance(path, GeometricPath) and isinstance(path.start, Blend)
+    if is_fitted and is_network(path.problem):
+        yield (
+            "A network has many modes that differ by a permutation or a sign, and a fit covers few "
+            "of them, so this is too low. Leave method and reference out."
+        )
     target, autograd = job.target, job.target.inner.autograd
     space = target.space
     if result.log_evidence == -math.inf or not (known or space.transforms or autograd.failures):

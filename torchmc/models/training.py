@@ -7,13 +7,12 @@ otherwise drift apart unseen.
 """
 
 import math
-import warnings
 
 import torch
 from torch import Tensor
 from tqdm.auto import tqdm
 
-from torchmc.errors import SamplingWarning
+from torchmc.errors import warn
 from torchmc.models.examples import Examples
 from torchmc.models.layers import JUMP_INTERVAL, Layers
 
@@ -41,11 +40,10 @@ def begin(layers: Layers, examples: Examples, std: Tensor | None, takes_std: boo
 
 def _check_spread(ratios: Tensor) -> None:
     if not _SPREADS[0] < (widest := ratios.max().item()) < _SPREADS[1]:
-        message = (
+        warn(
             f"the data's standard deviation is up to {widest:.3g} times the units' std, which "
             "will fit it badly. Build the RBM with another std=, or with none."
         )
-        warnings.warn(message, SamplingWarning, stacklevel=4)
 
 
 def train(
