@@ -15,6 +15,8 @@ from torch.distributions import Distribution, LogNormal
 from torchmc import arguments
 from torchmc.tensors import all_true, as_tensor, class_labels, logits_of, shaped, widened
 
+__all__ = ["Bernoulli", "Categorical", "Gaussian", "Likelihood"]
+
 _LOG_ROOT_TAU = math.log(2 * math.pi) / 2
 
 

@@ -12,7 +12,7 @@ from torchmc.direct.batches import Source
 from torchmc.dynamics import metropolis
 from torchmc.dynamics.randomness import Randomness
 from torchmc.targets.constraints import range_for, transform_for
-from torchmc.targets.priors import map_tensors, reach
+from torchmc.targets.priors import in_float64, reach
 from torchmc.targets.space import Values
 
 _LARGEST_LOG = 700.0
@@ -33,7 +33,7 @@ class Coordinates:
 
     def __init__(self, prior: Source) -> None:
         self._prior, self._exact = prior, copy.copy(prior)
-        self._exact.parts = {name: map_tensors(part, _double) for name, part in prior.parts.items()}
+        self._exact.parts = {name: in_float64(part) for name, part in prior.parts.items()}
         supports = {name: reach(part) for name, part in self._exact.parts.items()}
         self._whole = [name for name, support in supports.items() if range_for(name, support)]
         plain = self._whole + [name for name, part in prior.parts.items() if _is_flat(part)]
@@ -85,10 +85,6 @@ class Coordinates:
         for (name, transform), part in zip(self._transforms.items(), parts, strict=True):
             free = part.reshape(len(part), *self._shapes[name])
             yield name, free, free.round() if name in self._whole else transform(free)
-
-
-def _double(path: str, tensor: Tensor) -> Tensor:
-    return tensor.double() if tensor.is_floating_point() else tensor
 
 
 def _is_flat(prior: Distribution) -> bool:

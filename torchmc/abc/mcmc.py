@@ -75,8 +75,10 @@ class _States(NamedTuple):
 
 
 class _Walk:
-    """Most proposals fail, and a failure leaves a chain where it was. So each chain makes its next
-    several proposals at once, and takes the first that succeeds. Each keeps its own clock.
+    """Chains that each keep their own clock.
+
+    Most proposals fail, and a failure leaves a chain where it was. So each chain makes its next
+    several proposals at once, and takes the first that succeeds.
     """
 
     def __init__(self, population: Population, start: Generation, chains: int, draws: int) -> None:

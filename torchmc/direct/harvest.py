@@ -9,7 +9,7 @@ from tqdm.auto import tqdm
 
 from torchmc import arguments
 from torchmc.direct.batches import Batches
-from torchmc.draws.snapshots import check_room
+from torchmc.draws.room import check_room
 from torchmc.targets.space import Values
 
 Trial = Callable[[int], tuple[Values, Tensor]]

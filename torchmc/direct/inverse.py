@@ -12,7 +12,7 @@ from torch.distributions import Distribution, constraints
 from torchmc import arguments
 from torchmc.direct import tabulation
 from torchmc.direct.quantiles import Quantiles
-from torchmc.draws.snapshots import check_room
+from torchmc.draws.room import check_room
 from torchmc.dynamics import metropolis
 from torchmc.dynamics.randomness import Randomness
 from torchmc.errors import SamplingError

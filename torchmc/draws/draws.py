@@ -10,13 +10,13 @@ from torch import Tensor, nn
 from torchmc.draws import export
 from torchmc.draws.averages import Moments, moments, table_moments
 from torchmc.draws.ensemble import Ensemble, Outputs
+from torchmc.draws.inputs import batches
 from torchmc.draws.joined import joined
 from torchmc.draws.predictive import Transform, predictive
 from torchmc.draws.stores import Store
 from torchmc.draws.summary import Summary, summarise
 from torchmc.targets.data import Batch
 from torchmc.targets.hierarchy import SUFFIX
-from torchmc.targets.inputs import batches
 from torchmc.targets.posterior import NOISE, Posterior
 from torchmc.tensors import spaced, working_dtype
 from torchmc.wrappers import bare_model

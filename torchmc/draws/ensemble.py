@@ -12,8 +12,8 @@ from torch import Tensor, nn
 
 from torchmc import shards
 from torchmc.draws import stacking
+from torchmc.draws.inputs import arguments_for
 from torchmc.draws.snapshots import Marks, Snapshot, unlike
-from torchmc.targets.inputs import arguments_for
 from torchmc.targets.lending import borrowed, named_tensors
 from torchmc.tensors import logits_of
 

@@ -11,14 +11,16 @@ _LIKELIHOODS = {kind.__name__: kind for kind in (Bernoulli, Categorical, Gaussia
 
 
 class Origin(NamedTuple):
-    """Attributes:
-    keys: those of the noise streams that made the draws.
-    discrete: the names of values that are whole numbers, or functions of such.
-    last_error: the latest that the density raised at a proposal.
-    likelihood: from `described`.
-    posterior: a digest of an optimizer's prior, num_data and temperature.
-    marks: a few elements of each frozen weight that the draws leave to the model.
-    route: how `sample` computed the density, and why in no faster way.
+    """How some draws came about.
+
+    Attributes:
+        keys: those of the noise streams that made the draws.
+        discrete: the names of values that are whole numbers, or functions of such.
+        last_error: the latest that the density raised at a proposal.
+        likelihood: from `described`.
+        posterior: a digest of an optimizer's prior, num_data and temperature.
+        marks: a few elements of each frozen weight that the draws leave to the model.
+        route: how `sample` computed the density, and why in no faster way.
     """
 
     keys: Sequence[int] = ()

@@ -11,8 +11,8 @@ from torch.distributions import Distribution
 from torchmc import arguments, diagnostics
 from torchmc.draws.averages import log_mean_exp, moments
 from torchmc.draws.ensemble import Ensemble, Outputs
+from torchmc.draws.inputs import batches
 from torchmc.likelihoods import Bernoulli, Categorical, Gaussian, Likelihood, as_likelihood
-from torchmc.targets.inputs import batches
 from torchmc.tensors import as_tensor, working_dtype
 
 Transform = Callable[[Any], Any] | None

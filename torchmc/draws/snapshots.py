@@ -2,11 +2,11 @@
 
 from collections.abc import Iterable, Mapping
 
-import psutil
 import torch
 from torch import Tensor, nn
 
 from torchmc import shards
+from torchmc.draws.room import CHECK_BYTES, check_room
 from torchmc.errors import SamplingError
 from torchmc.targets.hierarchy import SUFFIX
 from torchmc.targets.lending import named_tensors
@@ -18,22 +18,6 @@ Marks = Mapping[str, list[float]]
 
 _MOST_FROZEN_BYTES = 1 << 24
 _MARK_SIZE = 7
-_CHECK_BYTES = 1 << 24
-"""Memory taken between two looks at what is left."""
-
-
-def check_room(
-    needed: int,
-    error: type[Exception],
-    remedy: str = "Hold fewer, with a smaller keep= or a larger thin=, or give a path=.",
-) -> None:
-    """Raise `error` unless that many more bytes fit in memory, with a tenth of it to spare."""
-    available = psutil.virtual_memory().available
-    if needed > 0.9 * available - 4 * _CHECK_BYTES:
-        raise error(
-            f"the draws would take {needed / 1e9:.3g} GB more, and {available / 1e9:.3g} GB of "
-            f"memory is free. {remedy}"
-        )
 
 
 class Snapshots:
@@ -47,7 +31,7 @@ class Snapshots:
         self._model, self._only_helps = model, only_helps
         self._last: Snapshot = {}
         self._versions: dict[str, tuple[int, int]] = {}
-        self._unchecked = _CHECK_BYTES
+        self._unchecked = CHECK_BYTES
         live = named_tensors(model)
         self.marks = marks_of({name: t for name, t in live.items() if _is_frozen(t)})
         self._note_versions(live)
@@ -71,7 +55,7 @@ class Snapshots:
         }
         size = sum(tensor.nbytes for tensor in changed.values()) * (not self._only_helps)
         self._unchecked += size
-        if self._unchecked >= _CHECK_BYTES:
+        if self._unchecked >= CHECK_BYTES:
             check_room(size, SamplingError)
             self._unchecked = 0
         self._last = {n: self._copy(changed[n]) if n in changed else self._last[n] for n in held}

@@ -7,8 +7,7 @@ it does in Hamiltonian dynamics. In one dimension there is nothing to steer.
 import torch
 from torch import Tensor
 
-from torchmc.dynamics import leapfrog as hamiltonian
-from torchmc.dynamics.leapfrog import Dynamics, Phase
+from torchmc.dynamics.leapfrog import HAMILTONIAN, Dynamics, Phase
 from torchmc.dynamics.metrics import Metric
 from torchmc.dynamics.point import Evaluate, Point
 
@@ -34,8 +33,11 @@ def energy(phase: Phase) -> Tensor:
     return phase.work - phase.point.log_density
 
 
+_ISOKINETIC = Dynamics(launch, leapfrog, energy, _DIVERGENCE)
+
+
 def dynamics(dim: int) -> Dynamics:
-    return Dynamics(launch, leapfrog, energy, _DIVERGENCE) if dim > 1 else hamiltonian.HAMILTONIAN
+    return _ISOKINETIC if dim > 1 else HAMILTONIAN
 
 
 def _steer(velocity: Tensor, force: Tensor, time: Tensor) -> tuple[Tensor, Tensor]:

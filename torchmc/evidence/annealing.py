@@ -82,7 +82,7 @@ class Annealing:
         return faulted(
             result,
             f"The backward run differs by {gap:+.2f}, so the forward one misses mass that the "
-            "draws have, or they are not exact draws of this target. Check them, or use more steps.",
+            "draws have, or they are not exact draws of this target. Check them, or raise steps.",
         )
 
     def _gathered(self) -> Evidence:

@@ -9,7 +9,7 @@ from torch import Tensor
 from torchmc.diagnostics import weights
 from torchmc.draws.averages import Estimate
 from torchmc.draws.draws import Draws
-from torchmc.draws.snapshots import check_room
+from torchmc.draws.room import check_room
 from torchmc.draws.stores import Stacked
 from torchmc.sampling.collector import draws_of, setting_of
 from torchmc.targets.problem import Problem

@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from torchmc import arguments
-from torchmc.draws.snapshots import check_room
+from torchmc.draws.room import check_room
 from torchmc.tensors import as_tensor
 
 _SLACK = 1e-5

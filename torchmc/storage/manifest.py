@@ -20,13 +20,15 @@ _MOST_BYTES = 1 << 26
 
 @dataclass(frozen=True)
 class Manifest:
-    """Attributes:
-    run: a random name, which each of its files bears.
-    identity: what must be the same for the run to be resumed.
-    commits: so far. The latest has left a state file to resume from.
-    segments: the number of files of draws.
-    names: of the values, in order.
-    origin: the fields of an `Origin`.
+    """What a folder holds, as of its latest commit.
+
+    Attributes:
+        run: a random name, which each of its files bears.
+        identity: what must be the same for the run to be resumed.
+        commits: so far. The latest has left a state file to resume from.
+        segments: the number of files of draws.
+        names: of the values, in order.
+        origin: the fields of an `Origin`.
     """
 
     run: str

@@ -8,7 +8,8 @@ import torch
 from torch import Tensor
 
 from torchmc.draws.origin import Origin
-from torchmc.draws.snapshots import Snapshot, check_room
+from torchmc.draws.room import check_room
+from torchmc.draws.snapshots import Snapshot
 from torchmc.draws.stores import Repeatable, Stacked, Store, picked, repeated
 from torchmc.storage import files, manifest
 from torchmc.storage.manifest import Manifest

@@ -75,8 +75,9 @@ def check(target: View, position: Tensor, name: str, function: ConditionalFuncti
 
     def claimed(row: Tensor) -> Tensor:
         values, log_jacobian = space.constrain(row)
-        given = priors.map_tensors(_called(function, values, name), lambda _, t: _precise(t))
-        return given.log_prob(values[name].double()).sum() + log_jacobian
+        given = _called(function, values, name)
+        assert isinstance(given, Distribution)
+        return priors.in_float64(given).log_prob(values[name].double()).sum() + log_jacobian
 
     try:
         expected = torch.sub(*(by_row(claimed, target.whole(drawn)) for drawn in pair))
@@ -107,7 +108,3 @@ def _called(function: ConditionalFunction, values: Values, name: str) -> Distrib
     if given.batch_shape + given.event_shape != shape and priors.fits(given, shape):
         return given.expand(shape[: len(shape) - len(given.event_shape)])
     return given
-
-
-def _precise(tensor: Tensor) -> Tensor:
-    return tensor.double() if tensor.is_floating_point() else tensor

@@ -17,7 +17,7 @@ Convert = Callable[[Any], Tensor]
 
 _HELD_BYTES = 1 << 28
 """Data up to this size is read once, and held on the model's device."""
-_DATASET_BATCH = 256
+DATASET_BATCH = 256
 
 
 class Data(ABC):
@@ -49,7 +49,7 @@ class Data(ABC):
 def read(data: Any, convert: Convert) -> Data:
     """`convert` puts one input or target on the model's device."""
     if isinstance(data, Dataset):
-        data = DataLoader(data, batch_size=_DATASET_BATCH)
+        data = DataLoader(data, batch_size=DATASET_BATCH)
     if not isinstance(data, DataLoader):
         return _Columns(*_fields(data), convert)
     loaded = _Loaded(data, convert)
@@ -122,7 +122,7 @@ class _Loaded(Data):
         self._index = _row_index(loader)
         order: dict[str, Any] = {"batch_size": loader.batch_size}
         if self._index is not None:
-            self.batch_size = loader.batch_size or _DATASET_BATCH
+            self.batch_size = loader.batch_size or DATASET_BATCH
             order = {"sampler": self._index, "batch_size": self.batch_size}
         elif not isinstance(loader.dataset, IterableDataset):
             order["sampler"] = loader.sampler

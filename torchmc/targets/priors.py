@@ -178,6 +178,10 @@ def map_tensors(node: Any, convert: Callable[[str, Tensor], Tensor], path: str =
     return clone
 
 
+def in_float64(distribution: Distribution) -> Distribution:
+    return map_tensors(distribution, lambda _, t: t.double() if t.is_floating_point() else t)
+
+
 def _placed(prior: Distribution, like: Tensor) -> Distribution:
     """A constant copy, on the device and in the precision of `like`."""
 

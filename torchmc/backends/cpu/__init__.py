@@ -1,1 +1,1 @@
-"""The primitive on the CPU, compiled by numba on first use and cached on disk."""
+"""The primitives on the CPU, compiled by numba on first use and cached on disk."""

@@ -7,9 +7,9 @@ from typing import Any
 from torch import nn
 from torch.utils import data
 
+from torchmc.targets.data import DATASET_BATCH
 from torchmc.tensors import as_tensor
 
-_DATASET_BATCH = 256
 _SHUFFLERS = (data.RandomSampler, data.SubsetRandomSampler, data.WeightedRandomSampler)
 
 
@@ -21,7 +21,7 @@ def batches(x: Any) -> Iterator[Any]:
     a tuple or a list, such as (input, target), only the first item is the input.
     """
     if isinstance(x, data.Dataset):
-        x = data.DataLoader(x, batch_size=_DATASET_BATCH)
+        x = data.DataLoader(x, batch_size=DATASET_BATCH)
     if isinstance(x, data.DataLoader):
         _check_order(x)
     if isinstance(x, tuple | Mapping) or _is_array(x):
