@@ -77,6 +77,16 @@ def test_inputs_in_any_form_give_one_result(classifier, form):
     close(draws.outputs(form(X)), draws.outputs(X))
 
 
+def test_a_loader_gives_the_model_all_but_its_targets():
+    class Masked(nn.Linear):
+        def forward(self, x, mask=1):
+            return super().forward(x * mask)
+
+    (draws, _), mask = draws_of(Masked(3, 1)), X > 0
+    loader = DataLoader(TensorDataset(X, mask, X[:, 0]), batch_size=3)
+    close(draws.outputs(loader), draws.outputs(X * mask))
+
+
 @pytest.mark.parametrize("option", ["drop_last", "shuffle"])
 def test_a_loader_whose_results_would_not_line_up_is_refused(classifier, option):
     with pytest.raises(ValueError, match=f"{option}=False"):

@@ -17,8 +17,8 @@ def batches(x: Any) -> Iterator[Any]:
     """The inputs in `x`, batch by batch.
 
     A tensor or an array is one batch; so is a tuple of a model's positional arguments, or a dict
-    of its keywords. A `Dataset`, a loader or another iterable gives several, and of a batch that is
-    a tuple or a list, such as (input, target), only the first item is the input.
+    of its keywords. A `Dataset`, a loader or another iterable gives several. Of those, a tuple or a
+    list is (input,), or (inputs…, target) as for a `Posterior`.
     """
     if isinstance(x, data.Dataset):
         x = data.DataLoader(x, batch_size=DATASET_BATCH)
@@ -28,7 +28,7 @@ def batches(x: Any) -> Iterator[Any]:
         return iter([x])
     if not isinstance(x, Iterable) or isinstance(x, str):
         raise TypeError(f"x must be a tensor, an array or a loader, got {type(x).__name__}")
-    return (batch[0] if isinstance(batch, tuple | list) else batch for batch in x)
+    return map(_without_target, x)
 
 
 def arguments_for(model: nn.Module, batch: Any) -> tuple[list[Any], dict[str, Any]]:
@@ -44,6 +44,12 @@ def arguments_for(model: nn.Module, batch: Any) -> tuple[list[Any], dict[str, An
     if isinstance(batch, Mapping):
         return [], {key: convert(value) for key, value in batch.items()}
     return list(map(convert, batch if isinstance(batch, tuple) else [batch])), {}
+
+
+def _without_target(batch: Any) -> Any:
+    if not isinstance(batch, tuple | list):
+        return batch
+    return tuple(batch[:-1]) if len(batch) > 2 else batch[0]
 
 
 def _is_array(x: Any) -> bool:
