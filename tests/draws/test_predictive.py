@@ -3,8 +3,11 @@ import torch
 from torch import distributions, nn
 from torch.utils.data import DataLoader
 
+import torchmc
 from tests.draws.conftest import draws_of
 from torchmc import diagnostics
+from torchmc.draws.origin import Origin
+from torchmc.draws.stores import Stacked
 from torchmc.likelihoods import Bernoulli, Categorical, Gaussian
 
 close = torch.testing.assert_close
@@ -78,13 +81,30 @@ def test_regression(regressor, shares, form):
 
 @pytest.mark.parametrize("std", [0.01, 0.5, 20.0])
 @pytest.mark.parametrize("level", [0.5, 0.9, 0.999])
-def test_an_interval_is_that_of_the_mixture(regressor, shares, std, level):
+@pytest.mark.parametrize("streamed", [False, True])
+def test_an_interval_is_that_of_the_mixture(regressor, shares, std, level, streamed, monkeypatch):
+    if streamed:
+        monkeypatch.setattr("torchmc.draws.predictive._MOST_HELD", 0)
     draws, outputs = regressor
     mixed = mixture(shares.double(), distributions.Normal(outputs(X)[..., 0].T.double(), std))
     lower, upper = draws.predictive(DataLoader(X, batch_size=3), Gaussian(std)).interval(level)
     tail = torch.full((7,), (1 - level) / 2).double()
     close(mixed.cdf(lower[:, 0].double()), tail, rtol=0.01, atol=0)
     close(1 - mixed.cdf(upper[:, 0].double()), tail, rtol=0.01, atol=0)
+
+
+@pytest.mark.parametrize("streamed", [False, True])
+def test_an_interval_under_a_sampled_noise_for_each_output(streamed, monkeypatch):
+    if streamed:
+        monkeypatch.setattr("torchmc.draws.predictive._MOST_HELD", 0)
+    monkeypatch.setattr("torchmc.draws.intervals._BLOCK_ELEMENTS", 200)
+    noise = torch.randn(1, 50, 2).exp()
+    values = {"weight": torch.randn(1, 50, 2, 3), "noise_std": noise}
+    store = Stacked(values, {}, origin=Origin(likelihood={"kind": "Gaussian"}))
+    draws = torchmc.Draws(store, nn.Linear(3, 2, bias=False))
+    ends = torch.stack(draws.predictive(X).interval(0.8)).unsqueeze(1)
+    levels = distributions.Normal(draws.outputs(X)[0], noise[0, :, None]).cdf(ends).mean(1)
+    close(levels, torch.tensor([0.1, 0.9]).view(2, 1, 1).expand(2, 7, 2), rtol=0, atol=1e-3)
 
 
 def test_a_users_likelihood(regressor, shares):

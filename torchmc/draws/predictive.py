@@ -1,6 +1,7 @@
 """The posterior predictive: a mixture, over the draws, of the likelihood at each one's output."""
 
 from collections.abc import Callable, Iterator
+from functools import partial
 from itertools import chain
 from typing import Any, NamedTuple
 
@@ -9,6 +10,7 @@ from torch import Tensor
 from torch.distributions import Distribution
 
 from torchmc import arguments, diagnostics
+from torchmc.draws import intervals
 from torchmc.draws.averages import log_mean_exp, moments
 from torchmc.draws.ensemble import Ensemble, Outputs
 from torchmc.draws.inputs import batches
@@ -17,7 +19,8 @@ from torchmc.tensors import as_tensor, working_dtype
 
 Transform = Callable[[Any], Any] | None
 
-_MOST_PASSES, _QUANTILE_POINTS = 12, 17
+_MOST_HELD = 1 << 24
+"""Of all the draws' outputs, for an interval to be found from one run of the model."""
 
 
 class Uncertainty(NamedTuple):
@@ -104,31 +107,22 @@ class GaussianPredictive(Predictive):
     def interval(self, level: float = 0.9) -> tuple[Tensor, Tensor]:
         """The central interval of the mixture itself, which need not be Gaussian or symmetric."""
         tail = (1 - arguments.real("level", level, above=0, below=1)) / 2
-        # Each pass over the draws narrows a bracket, which starts at Cantelli's bound. The upper
-        # end is found as the lower end of the mirror image, where small tails keep their digits.
-        sign = self.mean.new_tensor([1.0, -1.0]).unsqueeze(-1)
-        mean, std = self.mean[..., None, None] * sign, self.std[..., None, None]
-        low, high = mean - std / tail**0.5, mean + std
-        fractions = torch.linspace(0, 1, _QUANTILE_POINTS).to(mean)
+        weights, noise = self.mean.new_tensor(self._ensemble.weights), self._noise.movedim(0, -1)
+        if len(weights) * self.mean.numel() <= _MOST_HELD:
+            (table,) = self._ensemble.reduce(batches(self._x), _side_by_side, self._transform)
+            held = partial(intervals.tail_masses, table, noise, weights)
+            return intervals.central(held, self.mean, self.std, tail, bits=1)
 
-        def mass_below(outputs: Outputs, points: Tensor) -> Tensor:
+        def streamed(outputs: Outputs, points: Tensor) -> Tensor:
             total = torch.zeros_like(points)
-            for (output, weight), noise in zip(outputs, self._noise, strict=True):
-                scores = (points - output[..., None, None] * sign) / noise[..., None, None]
-                total.add_(torch.special.log_ndtr(scores).exp_(), alpha=weight)
+            parts = zip(outputs, noise.split(1, -1), weights.split(1), strict=True)
+            for (output, _), std, weight in parts:
+                total += intervals.tail_masses(output.unsqueeze(-1), std, weight, points)
             return total
 
-        for _ in range(_MOST_PASSES):
-            points = low.lerp(high, fractions)
-            mass = self._against(points, mass_below)
-            right = (mass < tail).sum(-1, keepdim=True).clamp(1, _QUANTILE_POINTS - 1)
-            low, high = points.gather(-1, right - 1), points.gather(-1, right)
-            below, above = mass.gather(-1, right - 1), mass.gather(-1, right)
-            if (above - below < 0.05 * tail).all():
-                break
-        share = ((tail - below) / (above - below)).nan_to_num(0.5).clamp(0, 1)
-        lower, upper = (low.lerp(high, share) * sign).squeeze(-1).unbind(-1)
-        return lower, upper
+        # Each pass runs the model again, so it tries more points.
+        masses = partial(self._against, reducer=streamed)
+        return intervals.central(masses, self.mean, self.std, tail, bits=4)
 
 
 class ClassPredictive(Predictive):
@@ -207,6 +201,10 @@ def predictive(
     if isinstance(likelihood, Gaussian):
         return GaussianPredictive(ensemble, x, likelihood, transform, noise_stds)
     return Predictive(ensemble, x, as_likelihood(likelihood), transform)
+
+
+def _side_by_side(outputs: Outputs) -> list[Tensor]:
+    return [torch.stack([output for output, _ in outputs]).movedim(0, -1)]
 
 
 def _entropy(log_probs: Tensor) -> Tensor:
