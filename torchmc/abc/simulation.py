@@ -1,9 +1,11 @@
 """A model that can be simulated, and the record of one run's simulations."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -19,7 +21,7 @@ class Simulation:
 
     Args:
         simulator: takes parameters [batch, *shape], or a dict of them, to data [batch, ...]. A row
-            with a NaN has failed. The seed covers whatever it draws from torch.
+            with a NaN has failed. The seed covers torch's and numpy's global generators.
         observed: one data set, with no batch dimension.
         prior: a distribution, whose draws are named "theta", or a dict of them by name.
         summary: takes data [batch, ...] to statistics [batch, ...]. By default, the data itself.
@@ -67,7 +69,7 @@ class Run:
         distances = torch.full((count,), math.nan, dtype=torch.float64, device=device)
         while len(rows):
             batch, rows = rows[: self.batches.size], rows[self.batches.size :]
-            with self.randomness.lent():
+            with self.randomness.lent(), _numpy_seeded():
                 found = self._measured({n: v.index_select(0, batch) for n, v in values.items()})
             distances.index_copy_(0, batch, found.to(distances))
             self.simulations += len(batch)
@@ -122,6 +124,17 @@ class Run:
         if not found.isfinite().all():
             raise ValueError("the observed statistics are NaN or infinite")
         return found
+
+
+@contextmanager
+def _numpy_seeded() -> Iterator[None]:
+    """numpy's global generator, which scipy.stats uses too, follows torch's for a while."""
+    state = np.random.get_state(legacy=False)
+    np.random.seed(torch.initial_seed() >> 31)
+    try:
+        yield
+    finally:
+        np.random.set_state(state)
 
 
 def _euclidean(simulated: Tensor, observed: Tensor) -> Tensor:
