@@ -21,7 +21,7 @@ from torch.distributions import (
     VonMises,
 )
 
-from torchmc import Draws, SamplingError, SamplingWarning, abc
+from torchmc import Draws, SamplingError, SamplingWarning, abc, merge
 
 SAMPLERS = {"rejection": abc.sample_rejection, "smc": abc.sample_smc, "mcmc": abc.sample_mcmc}
 UNIT = Normal(0.0, 1.0)
@@ -111,6 +111,19 @@ def test_the_seed_fixes_the_draws_and_leaves_the_global_generator(sample):
     assert torch.equal(first, again)
     assert not torch.equal(first, other)
     assert torch.equal(state, torch.get_rng_state())
+
+
+def test_the_seed_fixes_a_simulator_in_numpy():
+    model = abc.Simulation(np.random.normal, 0.0, prior=UNIT)
+    np.random.seed(0)
+    first, again, other = (
+        abc.sample_rejection(model, epsilon=1, seed=seed, progress=False) for seed in (1, 1, 2)
+    )
+    assert torch.equal(first.distances, again.distances)
+    assert np.random.random() == np.random.RandomState(0).random()
+    assert merge([first, other]).approximate
+    with pytest.raises(ValueError, match="shared their noise"):
+        merge([first, again])
 
 
 @pytest.mark.parametrize("simulator", [torch.sin, lambda theta: theta * math.nan])

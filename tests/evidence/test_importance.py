@@ -4,7 +4,7 @@ import pickle
 import pytest
 import torch
 from torch import nn
-from torch.distributions import MultivariateNormal, Normal, StudentT, constraints
+from torch.distributions import Laplace, MultivariateNormal, Normal, StudentT, constraints
 from torch.utils.data import DataLoader, TensorDataset
 
 import torchmc
@@ -12,6 +12,7 @@ from experiments.evidence_models import Known, lattice, regression
 from tests.evidence.common import assert_finds, estimate, gaussian
 from tests.sampling.common import Line, run
 from torchmc import diagnostics
+from torchmc.draws.stores import Stacked
 from torchmc.dynamics.randomness import Randomness
 from torchmc.evidence.blend import Blend, GaussianPart, StudentPart
 from torchmc.targets.chunks import Chunked
@@ -157,6 +158,13 @@ def test_the_error_of_a_bridge_allows_for_autocorrelation():
     z = torch.tensor([(r.log_evidence - exact) / r.stderr for r in results])
     assert abs(z.mean()) < 4 / 40**0.5
     assert abs(z.std() - 1) < 4 / 80**0.5
+
+
+def test_a_bridge_never_rests_on_the_draws_that_its_proposal_was_fitted_to():
+    density = torchmc.Density(lambda x: -x.abs().sum(), torch.ones(100))
+    draws = torchmc.Draws(Stacked({"x": Laplace(0.0, 1.0).sample((4, 400, 100))}, {}))
+    known = Known(density, 100 * math.log(2))
+    assert_finds(known, "bridge", within=0.45, draws=draws, reference=draws, particles=8192)
 
 
 def test_a_bridge_notices_draws_of_something_else():

@@ -7,8 +7,9 @@ from torch import nn
 from torch.distributions import Distribution, Laplace, Normal, Poisson, Uniform, constraints
 
 import torchmc
+from experiments.evidence_models import regression
 from tests.evidence.common import estimate, gaussian
-from tests.sampling.common import Line
+from tests.sampling.common import Line, quietly
 from torchmc import kernels
 
 
@@ -115,6 +116,16 @@ def test_dropout_is_caught(method):
     density = torchmc.Density(lambda x: -F.dropout(x.square() + 1).sum(), torch.zeros(20))
     with pytest.raises(torchmc.SamplingError, match="same point"):
         estimate(density, method, reference=Normal(0.0, 1.0))
+
+
+@pytest.mark.parametrize("method", ["mclmc"])
+def test_approximate_draws(method):
+    target = regression(2, 20).target
+    draws = quietly(target, method)
+    with pytest.raises(ValueError, match="must be exact"):
+        estimate(target, "bridge", draws=draws)
+    with pytest.raises(ValueError, match="must be exact"):
+        torchmc.normaliser_ratio(target, target, draws)
 
 
 def test_ratios_that_would_mislead():

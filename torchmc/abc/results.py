@@ -33,7 +33,8 @@ class ABCDraws(Draws):
         self.distances = distances.cpu().view(-1, distances.shape[-1])
         tables = {name: v.cpu().unflatten(0, self.distances.shape) for name, v in values.items()}
         discrete = [name for name, part in run.prior.parts.items() if support(part).is_discrete]
-        super().__init__(Stacked(tables, {}, weights, origin=Origin(discrete=discrete)))
+        origin = Origin(keys=[run.randomness.seed], discrete=discrete, approximate=epsilon > 0)
+        super().__init__(Stacked(tables, {}, weights, origin=origin))
         self.epsilon, self.acceptance_rate = epsilon, acceptance_rate
         self.simulations, self.failures = run.simulations, run.failures
 

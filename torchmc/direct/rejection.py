@@ -28,10 +28,10 @@ those within a float32 formula, but never by enough to bias the draws."""
 class AcceptedDraws(Draws):
     """`Draws`, and the `acceptance_rate` among the `proposals` that were made."""
 
-    def __init__(self, values: Values, harvest: Harvest) -> None:
+    def __init__(self, values: Values, harvest: Harvest, seed: int) -> None:
         whole = [name for name, value in values.items() if value.eq(value.round()).all()]
         tables = {name: value.cpu().unsqueeze(0) for name, value in values.items()}
-        super().__init__(Stacked(tables, {}, origin=Origin(discrete=whole)))
+        super().__init__(Stacked(tables, {}, origin=Origin(keys=[seed], discrete=whole)))
         self.acceptance_rate, self.proposals = harvest.rate, harvest.tried
 
 
@@ -89,6 +89,9 @@ def rejection_sample(
             raise SamplingError(violation)
         return values, metropolis.accepts(log_ratio, randomness)[0]
 
+    def accepted() -> AcceptedDraws:
+        return AcceptedDraws(harvest.values(), harvest, randomness.seed)
+
     def run() -> AcceptedDraws:
         if not harvest.gather(trial, batches, budget):
             raise SamplingError(
@@ -96,12 +99,9 @@ def rejection_sample(
                 "that covers it, or raise budget. In many dimensions, use torchmc.sample. Note "
                 "that NaN counts as a density of zero."
             )
-        return AcceptedDraws(harvest.values(), harvest)
+        return accepted()
 
-    def so_far() -> AcceptedDraws | None:
-        return AcceptedDraws(harvest.values(), harvest) if harvest.accepted else None
-
-    return concluded(run, so_far)
+    return concluded(run, lambda: accepted() if harvest.accepted else None)
 
 
 def _violation(log_ratio: Tensor, target: Tensor, lift: float, values: Values) -> str | None:

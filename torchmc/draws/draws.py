@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from torchmc.diagnostics.health import are_approximate
 from torchmc.draws import export
 from torchmc.draws.averages import Moments, moments, table_moments
 from torchmc.draws.ensemble import Ensemble, Outputs
@@ -71,6 +72,11 @@ class Draws:
     def route(self) -> str | None:
         """How `sample` computed the density, and why in no faster way."""
         return self._store.origin.route
+
+    @property
+    def approximate(self) -> bool:
+        """Whether their method has a bias that no number of draws removes."""
+        return self._store.origin.approximate or are_approximate(self.stats)
 
     @property
     def weights(self) -> Tensor:

@@ -12,6 +12,16 @@ from torchmc.targets.space import Space
 from torchmc.tensors import as_tensor
 
 
+def exact_positions(draws: Any, space: Space) -> Tensor:
+    """As `positions_of`, for an estimate that any bias of the draws would enter unseen."""
+    if isinstance(draws, Draws) and draws.approximate:
+        raise ValueError(
+            "the draws must be exact, and those of MCLMC, ABC or a minibatch sampler would bias "
+            "the result. Use torchmc.sample with its default method."
+        )
+    return positions_of(draws, space)
+
+
 def positions_of(draws: Any, space: Space) -> Tensor:
     """As `all_positions`, of equal weight: others are resampled within each chain."""
     position = all_positions(draws, space)

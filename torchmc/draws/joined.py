@@ -31,6 +31,7 @@ class Joined(Store):
         return origins[0]._replace(
             keys=[key for origin in origins for key in origin.keys],
             last_error=next(filter(None, (origin.last_error for origin in origins)), None),
+            approximate=any(origin.approximate for origin in origins),
         )
 
     def is_constant(self, name: str) -> bool:

@@ -21,6 +21,7 @@ class Origin(NamedTuple):
         posterior: a digest of an optimizer's prior, num_data and temperature.
         marks: a few elements of each frozen weight that the draws leave to the model.
         route: how `sample` computed the density, and why in no faster way.
+        approximate: whether their method has a bias that no number of draws removes.
     """
 
     keys: Sequence[int] = ()
@@ -30,6 +31,7 @@ class Origin(NamedTuple):
     posterior: str | None = None
     marks: Mapping[str, list[float]] = {}
     route: str | None = None
+    approximate: bool = False
 
     @property
     def samples_noise(self) -> bool:

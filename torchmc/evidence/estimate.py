@@ -7,9 +7,8 @@ from torch import Tensor
 from tqdm.auto import tqdm
 
 from torchmc import arguments, ranks
-from torchmc.diagnostics.health import are_approximate
 from torchmc.draws.draws import Draws
-from torchmc.draws.given import positions_of, require_enough
+from torchmc.draws.given import exact_positions, positions_of, require_enough
 from torchmc.evidence import modes
 from torchmc.evidence.annealing import Annealing
 from torchmc.evidence.bridge import bridged
@@ -96,9 +95,9 @@ def estimate_evidence(
     seed = arguments.seed(seed)
     if isinstance(problem, Posterior):
         require_proper(problem.prior, problem.space.device)
-    if isinstance(draws, Draws) and are_approximate(draws.stats):
-        raise ValueError("the draws must be exact, and MCLMC's would bias the result: use 'mams'")
-    position = None if draws is None else positions_of(draws, problem.space)
+    position = None if draws is None else exact_positions(draws, problem.space)
+    if method == "bridge" and reference is draws:
+        reference = None  # A fit to the very draws that are bridged would bias the result.
 
     team = ranks.meet(distributed)
     # Bridges that rest on the same draws are not independent.

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from torchmc.diagnostics import weights
-from torchmc.draws.given import positions_of, require_enough
+from torchmc.draws.given import exact_positions, require_enough
 from torchmc.dynamics import metropolis
 from torchmc.dynamics.randomness import Randomness
 from torchmc.evidence.chain_means import chain_mean
@@ -60,7 +60,7 @@ def normaliser_ratio(target: Problem | RBM, other: Problem | RBM, draws: Any) ->
                 "the constraints of `other` exclude values that the target may take, so its draws "
                 "cannot show all of the target's mass"
             )
-    position = require_enough(positions_of(draws, below.space))
+    position = require_enough(exact_positions(draws, below.space))
     values = {n: v[0] for n, v in below.space.constrain_all(position.flatten(0, 1)[None]).items()}
     heights = _heights(below, position.flatten(0, 1))
     if not heights.isfinite().all():
