@@ -131,11 +131,17 @@ def test_gaussian_units_learn_two_clusters(std, device):
     rbm = fit(RBM(3, 4, "gaussian", std=std, device=device), data)
     parts = torch.distributions.Normal(torch.tensor([[490.0], [510.0]]), 10).log_prob(data[:, None])
     truth = parts.sum(-1).exp().mean(-1).log().mean()
-    if std:
-        assert score(rbm, data) > truth - 0.1
-    else:  # Each unit's noise is then as wide as its data, but the correlation is learnt.
-        torch.testing.assert_close(rbm.std.cpu(), data.std(0), rtol=1e-3, atol=0)
-        assert score(rbm, data) > -3 * (0.5 * math.log(math.tau * 200) + 0.5) + 0.1
+    assert score(rbm, data) > truth - 0.1
+    torch.testing.assert_close(rbm.std.cpu(), torch.full((3,), 10.0), rtol=0.1, atol=0)
+
+
+def test_a_learnt_std_follows_tight_clusters_and_then_stays():
+    data = 0.3 * torch.randn(640, 3) + 2 * torch.randn(640, 1).sign()
+    rbm = fit(RBM(3, 4, "gaussian"), data)
+    learnt = rbm.std.clone()
+    assert (learnt < 0.4 * data.std(0)).all()
+    torch.testing.assert_close(rbm.generate(2000, 100).std(0), data.std(0), rtol=0.1, atol=0)
+    assert torch.equal(fit(rbm, data, epochs=1).std, learnt)
 
 
 def test_wide_correlated_gaussian_data_does_not_diverge():

@@ -27,7 +27,7 @@ class RBM(nn.Module):
     Args:
         visible: the kind of the visible units.
         std: that of Gaussian units given the hidden ones: a number, or one for each. Left out,
-            it is 1 until the first `fit`, which sets it to each unit's in the data.
+            it is 1 until the first `fit`, which learns one for each unit.
     """
 
     std: Tensor | None
@@ -51,7 +51,7 @@ class RBM(nn.Module):
         self.weight = nn.Parameter(weight * (0.5 / sum(weight.shape) ** 0.5))
         self.visible_bias = nn.Parameter(weight.new_zeros(self.n_visible))
         self.hidden_bias = nn.Parameter(weight.new_zeros(self.n_hidden))
-        self._takes_std = visible == "gaussian" and std is None
+        self._learns_std = visible == "gaussian" and std is None
         if visible == "gaussian":
             std = broadcast("std", 1 if std is None else std, self.visible_bias.shape)
             if not (std.isfinite() & (std > 0)).all():
@@ -208,9 +208,9 @@ class RBM(nn.Module):
         std = None if self.std is None else self.std.to(own.weight)
         try:
             with full_precision(self.weight.device):
-                center = training.begin(layers, examples, std, self._takes_std)
+                frame = training.begin(layers, examples, std, self._learns_std)
                 training.train(
-                    layers, examples, center, epochs, lr, decay, steps, persistent, progress
+                    layers, examples, frame, epochs, lr, decay, steps, persistent, progress
                 )
         finally:
             if finite := layers.are_finite():

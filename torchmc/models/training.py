@@ -7,6 +7,7 @@ otherwise drift apart unseen.
 """
 
 import math
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -18,24 +19,38 @@ from torchmc.models.layers import JUMP_INTERVAL, Layers
 
 _FEWEST_EPOCHS, _FEWEST_UPDATES = 10, 5000
 _SPREADS = (0.5, 2.5)
-"""Those of the data that Gaussian units can fit, as multiples of their `std`."""
+"""Those of the data that Gaussian units can fit, as multiples of a given `std`."""
+_LEAST_STD = 0.1
+"""Of the data's. On a unit that is all but constant, the likelihood has no maximum."""
+_MOST_STD_CHANGE = 0.01
+"""In one update, which an outlier would else decide."""
 
 
-def begin(layers: Layers, examples: Examples, std: Tensor | None, takes_std: bool) -> Tensor:
-    """Sets the examples' unit, and starts an untrained model from their mean, which it returns."""
+class Frame(NamedTuple):
+    """The examples' mean, in their unit. That unit is learnt if there is a `least_unit`."""
+
+    center: Tensor
+    least_unit: Tensor | None
+
+
+def begin(layers: Layers, examples: Examples, std: Tensor | None, learns_std: bool) -> Frame:
+    """Sets the examples' unit, and starts an untrained model from their mean."""
     untrained = not (layers.visible_bias.any() or layers.hidden_bias.any())
-    center = examples.mean.to(layers.weight)
+    center, least_unit = examples.mean.to(layers.weight), None
     if std is None:
         bias = ((center * examples.rows + 1) / (examples.rows + 2)).logit()
     else:
-        spread = examples.std.to(std)
-        examples.unit = spread.where(spread > 0, std) if untrained and takes_std else std
-        _check_spread(spread / examples.unit)
+        spread, examples.unit = examples.std.to(std), std
+        if untrained and learns_std:
+            examples.unit = spread.where(spread > 0, std)
+            least_unit = _LEAST_STD * examples.unit
+        elif not learns_std:
+            _check_spread(spread / std)
         bias = center = center / examples.unit
     if untrained:
         layers.visible_bias.copy_(bias).sub_(layers.weight.sum(0), alpha=0.5)
         layers.hidden_bias.sub_(layers.weight @ center)
-    return center
+    return Frame(center, least_unit)
 
 
 def _check_spread(ratios: Tensor) -> None:
@@ -49,7 +64,7 @@ def _check_spread(ratios: Tensor) -> None:
 def train(
     layers: Layers,
     examples: Examples,
-    center: Tensor,
+    frame: Frame,
     epochs: int | None,
     lr: float,
     weight_decay: float,
@@ -70,7 +85,10 @@ def train(
                 elif done % JUMP_INTERVAL == 0:
                     chains = layers.jump(chains, layers.guides(data))
                 # Every row has the same weight, in a short batch too.
-                chains = _update(layers, data, center, chains, steps, rate / examples.batch_size)
+                row_rate = rate / examples.batch_size
+                chains = _update(layers, data, frame.center, chains, steps, row_rate)
+                if frame.least_unit is not None:
+                    _update_unit(layers, data, frame, examples, row_rate)
                 if weight_decay:
                     layers.weight.mul_(1 - rate * weight_decay * len(data) / examples.batch_size)
                 done += 1
@@ -101,3 +119,21 @@ def _update(
     layers.visible_bias.addmv_(visible.T, shares.addmv_(pulls, hidden_center, alpha=-1))
     layers.hidden_bias.addmv_(pulls.T, 1 - visible @ center)
     return hidden
+
+
+def _update_unit(
+    layers: Layers, data: Tensor, frame: Frame, examples: Examples, rate: float
+) -> None:
+    """A step on the log of each Gaussian unit's std. The center and the biases follow it.
+
+    Its gradient is (u − center)·(u − its mean given h), less the model's mean of that, which is 1.
+    """
+    assert examples.unit is not None
+    center, residual = frame.center, data - layers.down(layers.up(data).sigmoid_())
+    change = rate * ((data - center) * residual - 1).sum(0)
+    change.clamp_(-_MOST_STD_CHANGE, _MOST_STD_CHANGE)
+    unit = (examples.unit * change.exp()).clamp(min=frame.least_unit)
+    shift, examples.unit = center * (examples.unit / unit - 1), unit
+    center += shift
+    layers.visible_bias += shift
+    layers.hidden_bias -= layers.weight @ shift
