@@ -33,6 +33,13 @@ def test_runs_of_sample_keep_their_statistics_and_are_trimmed_only_on_request():
     torch.testing.assert_close(merged.mean("x"), merged["x"].mean((0, 1)))
 
 
+def test_a_minibatch_samplers_draws_are_approximate_on_disk_and_merged(tmp_path):
+    recorded(path=tmp_path).flush()
+    assert torchmc.merge([recorded(chain=1), torchmc.load(tmp_path)]).approximate
+    assert torchmc.load(tmp_path).approximate
+    assert not quietly(standard()).approximate
+
+
 def test_chains_that_shared_their_noise_are_refused(tmp_path):
     first = recorded(path=tmp_path)
     merged = torchmc.merge([recorded(chain=1), first])

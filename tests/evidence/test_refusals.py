@@ -118,7 +118,7 @@ def test_dropout_is_caught(method):
         estimate(density, method, reference=Normal(0.0, 1.0))
 
 
-@pytest.mark.parametrize("method", ["mclmc"])
+@pytest.mark.parametrize("method", ["mclmc", kernels.SGLD(1e-4, batch_size=5)])
 def test_approximate_draws(method):
     target = regression(2, 20).target
     draws = quietly(target, method)

@@ -120,11 +120,6 @@ def mixing_faults(judged: Mapping[str, tuple[float, float]], chains: int, draws:
     return faults
 
 
-def are_approximate(stats: Mapping[str, Tensor]) -> bool:
-    """Whether MCLMC had a part in them."""
-    return any(name.endswith("energy_error") for name in stats)
-
-
 def check_is_due(step: int, longest_gap: int) -> bool:
     """At steps 0, 1, 2, 4, …, and never more than that gap apart."""
     return step & (step - 1) == 0 or step % longest_gap == 0

@@ -7,7 +7,6 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from torchmc.diagnostics.health import are_approximate
 from torchmc.draws import export
 from torchmc.draws.averages import Moments, moments, table_moments
 from torchmc.draws.ensemble import Ensemble, Outputs
@@ -76,7 +75,7 @@ class Draws:
     @property
     def approximate(self) -> bool:
         """Whether their method has a bias that no number of draws removes."""
-        return self._store.origin.approximate or are_approximate(self.stats)
+        return self._store.origin.approximate
 
     @property
     def weights(self) -> Tensor:

@@ -114,7 +114,7 @@ def summarise(store: Store, model: nn.Module | None, outputs: Tensor | None) -> 
         if health.GROSS_RHAT < rhat < math.inf:  # It is infinite for a flat density.
             faults.append(f"R-hat is {rhat:.3f} for the log density: the chains disagree.")
     basis = f"{chains} chain{'s' * (chains > 1)} of {draws} draws"
-    if store.origin.approximate or health.are_approximate(stats):
+    if store.origin.approximate:
         basis += ", which are approximate"
     if "round_trips" in stats:
         basis += f", with {stats['round_trips'].sum()} round trips"

@@ -11,6 +11,7 @@ from torchmc.draws.stores import Recording, Store
 from torchmc.draws.tally import Tally
 from torchmc.optim.checkpoint import prior_of
 from torchmc.optim.groups import noise_key
+from torchmc.optim.minibatch import MinibatchSampler
 from torchmc.optim.sampler import Sampler
 from torchmc.storage.digests import digest
 from torchmc.tensors import working_dtype
@@ -48,7 +49,8 @@ class Recorder(ABC):
             groups = sampler.param_groups
             stated = [(prior_of(group), group["temperature"]) for group in groups]
             posterior = self.store.origin.posterior or digest([groups[0]["num_data"], stated])
-            self._origin = Origin(posterior=posterior, marks=self._snapshots.marks)
+            marks, approximate = self._snapshots.marks, isinstance(sampler, MinibatchSampler)
+            self._origin = Origin(posterior=posterior, marks=marks, approximate=approximate)
         snapshot = self._snapshots.take(sampler.draw(), sampler.precisions)
         return snapshot, self._origin._replace(keys=[noise_key(sampler.param_groups[0])])
 

@@ -92,7 +92,7 @@ class Collector:
         stats = {name: table[:, :count] for name, table in self.tally.take().items()}
         constants, origin = self._setting
         origin = origin._replace(keys=[chains.seed], last_error=chains.target.autograd.last_error)
-        origin = origin._replace(route=chains.target.route)
+        origin = origin._replace(route=chains.target.route, approximate=not chains.kernel.exact)
         self.taken = self.count
         return [Stacked(values, constants, stats=stats, origin=origin)]
 
