@@ -7,7 +7,7 @@ from torchmc.direct.rejection import rejection_sample
 from torchmc.draws.draws import Draws, merge
 from torchmc.errors import SamplingError, SamplingWarning
 from torchmc.evidence.estimate import estimate_evidence
-from torchmc.evidence.ratios import bayes_factor, normaliser_ratio
+from torchmc.evidence.ratios import bayes_factor, normalizer_ratio
 from torchmc.evidence.results import Evidence, Ratio
 from torchmc.models.finite import MarkovChain
 from torchmc.models.ising import Ising
@@ -58,7 +58,7 @@ __all__ = [
     "likelihoods",
     "load",
     "merge",
-    "normaliser_ratio",
+    "normalizer_ratio",
     "prepare_trainer",
     "record",
     "rejection_sample",

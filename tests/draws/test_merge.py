@@ -1,10 +1,11 @@
 import pytest
 import torch
 from torch import nn
+from torch.distributions import Normal
 
 import torchmc
 from tests.problems import X, build, network, train
-from tests.sampling.common import quietly, standard
+from tests.sampling.common import Line, quietly, standard
 
 
 def recorded(steps=6, model=None, path=None, **options):
@@ -46,6 +47,16 @@ def test_chains_that_shared_their_noise_are_refused(tmp_path):
     for runs in ([first, recorded(model=network(1))], [merged, torchmc.load(tmp_path)]):
         with pytest.raises(ValueError, match="shared their noise"):
             torchmc.merge(runs)
+
+
+def test_runs_of_sample_on_other_data_or_under_another_prior_are_refused(tmp_path):
+    line = Line()
+    first = quietly(line.target(), path=tmp_path)
+    same = quietly(line.target((line.x.numpy(), line.y.numpy())), seed=1)
+    assert torchmc.merge([torchmc.load(tmp_path), same]).weights.shape == (8, 10)
+    for other in line.target((line.x, -line.y)), line.target(prior=Normal(0.0, 1.1)):
+        with pytest.raises(ValueError, match="not of one posterior"):
+            torchmc.merge([first, quietly(other, seed=1)])
 
 
 def test_other_things_are_refused():

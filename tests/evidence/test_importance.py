@@ -46,7 +46,7 @@ def test_collapsed_weights_are_flagged(dim, std, seed):
     assert "Unreliable" in str(result)
 
 
-@pytest.mark.parametrize("options", [{}, {"self_normalise": False}, {"smooth": True}])
+@pytest.mark.parametrize("options", [{}, {"self_normalize": False}, {"smooth": True}])
 def test_expectations_have_honest_errors(options):
     def moments(x):
         return torch.stack([x[0] + 3, x[0] ** 2])
@@ -59,7 +59,7 @@ def test_expectations_have_honest_errors(options):
 
 def test_the_plain_expectation_is_of_the_unnormalised_target():
     result = estimate(gaussian(1).target, "importance", reference=StudentT(5.0))
-    mean, stderr = result.expectation(lambda x: x.square().sum(), self_normalise=False)
+    mean, stderr = result.expectation(lambda x: x.square().sum(), self_normalize=False)
     assert abs(mean - math.tau**0.5) < 4 * stderr < 0.2
 
 
@@ -178,18 +178,18 @@ def test_a_bridge_notices_draws_of_something_else():
 def test_perturbation_between_two_temperatures():
     warm, cool = lattice(4, 3.0), lattice(4, 2.6)
     draws = run(warm.target, warmup=20)
-    ratio = torchmc.normaliser_ratio(cool.target, warm.target, draws)
+    ratio = torchmc.normalizer_ratio(cool.target, warm.target, draws)
     assert abs(ratio.log_ratio - cool.log_evidence + warm.log_evidence) < 4 * ratio.stderr < 0.1
 
 
 def test_perturbation_across_constraints_and_its_collapse():
     half = torchmc.Density(lambda x: -x.square().sum() / 2, torch.ones(2), constraints.positive)
     draws = autoregressive(4, 2000, 0.9)
-    ratio = torchmc.normaliser_ratio(half, gaussian().target, draws)
+    ratio = torchmc.normalizer_ratio(half, gaussian().target, draws)
     assert abs(ratio.log_ratio + math.log(4)) < 4 * ratio.stderr < 0.4
     assert ratio.stderr > 2 * (3 / 8000) ** 0.5  # That of independent draws.
     with pytest.warns(torchmc.SamplingWarning, match="too unlike"):
-        torchmc.normaliser_ratio(gaussian(mean=4.0).target, gaussian().target, draws)
+        torchmc.normalizer_ratio(gaussian(mean=4.0).target, gaussian().target, draws)
 
 
 def test_a_bayes_factor_joins_the_errors_and_the_faults():

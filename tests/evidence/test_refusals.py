@@ -125,17 +125,17 @@ def test_approximate_draws(method):
     with pytest.raises(ValueError, match="must be exact"):
         estimate(target, "bridge", draws=draws)
     with pytest.raises(ValueError, match="must be exact"):
-        torchmc.normaliser_ratio(target, target, draws)
+        torchmc.normalizer_ratio(target, target, draws)
 
 
 def test_ratios_that_would_mislead():
     whole, draws = gaussian().target, torch.randn(500, 2)
     half = torchmc.Density(whole.log_prob, torch.ones(2), constraints.positive)
     with pytest.raises(ValueError, match="exclude values"):
-        torchmc.normaliser_ratio(whole, half, draws.abs())
+        torchmc.normalizer_ratio(whole, half, draws.abs())
     noisy = torchmc.Density(lambda x: whole.log_prob(x) + torch.randn(()), torch.zeros(2))
     with pytest.raises(torchmc.SamplingError, match="same point"):
-        torchmc.normaliser_ratio(noisy, whole, draws)
+        torchmc.normalizer_ratio(noisy, whole, draws)
     results = [estimate(Line(n).target(), "importance", reference="laplace") for n in (5, 6)]
     with pytest.raises(ValueError, match="same data"):
         torchmc.bayes_factor(*results)

@@ -3,6 +3,7 @@ import math
 import pytest
 import torch
 from torch import nn
+from torch.distributions import Gamma
 
 import torchmc
 from tests.sampling.common import Line, assert_moments, quietly, run, standard
@@ -122,10 +123,10 @@ def test_bad_settings():
         torchmc.estimate_evidence(standard(), method="bridge", draws=quietly(standard(), "mclmc"))
 
 
-def network():
+def network(**options):
     line = Line()
     line.model = nn.Sequential(nn.Linear(2, 8), nn.Tanh(), nn.Linear(8, 1))
-    return line.target(likelihood=torchmc.likelihoods.Gaussian())
+    return line.target(likelihood=torchmc.likelihoods.Gaussian(), **options)
 
 
 def test_a_network_gets_mams_and_a_linear_model_nuts():
@@ -139,3 +140,11 @@ def test_trained_starts_are_higher_and_still_apart():
     trained = starts.optimised(target, rough, warmup=1000)
     assert (target.evaluate(trained).log_density > target.evaluate(rough).log_density + 100).all()
     assert torch.pdist(trained).min() > 0.5 * torch.pdist(rough).min()
+
+
+def test_a_cycle_under_a_hierarchical_prior_gets_trained_starts():
+    target = network(prior=torchmc.HierarchicalNormal(Gamma(1.0, 1.0)))
+    still = kernels.MALA(step_size=1e-6).on("*.weight", "*.bias", "noise_std")
+    method = kernels.Cycle(still, kernels.Gibbs())
+    trained, rough = (quietly(target, method, warmup=steps) for steps in (60, 0))
+    assert trained.stats["log_density"].min() > rough.stats["log_density"].max() + 100

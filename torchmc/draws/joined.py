@@ -86,11 +86,12 @@ def joined(stores: Sequence[Store]) -> Store:
         raise ValueError(
             "these draws are not all of one model: their names, shapes or frozen weights differ"
         )
-    for what in ("likelihood", "posterior"):
+    for what in ("likelihood", "posterior", "target"):
         stated = [own for store in stores if (own := getattr(store.origin, what))]
         if any(own != stated[0] for own in stated):
             raise ValueError(
-                "these chains are not of one posterior: they differ in their likelihood, prior, "
-                "num_data or temperature. Use each by itself; a stored one is a folder part-N."
+                "these chains are not of one posterior: they differ in their data, likelihood, "
+                "prior, num_data or temperature. Use each by itself; a stored one is a folder "
+                "part-N."
             )
     return Joined(stores) if len(stores) > 1 else stores[0]

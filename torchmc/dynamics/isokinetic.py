@@ -12,7 +12,7 @@ from torchmc.dynamics.metrics import Metric
 from torchmc.dynamics.point import Evaluate, Point
 
 _DIVERGENCE = 20.0
-"""At a constant speed, an unstable step does not blow up: its error stays in the tens."""
+"""At a constant speed, an unstable step does not blow up: its error seldom nears 1000."""
 
 
 def launch(point: Point, direction: Tensor, metric: Metric) -> Phase:

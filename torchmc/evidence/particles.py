@@ -33,7 +33,7 @@ class Particles(NamedTuple):
     def smoothed(self) -> Particles:
         return self._replace(log_weights=weights.pareto_smoothed(self.log_weights))
 
-    def expectation(self, function: Callable[[Any], Any], self_normalise: bool) -> Estimate:
+    def expectation(self, function: Callable[[Any], Any], self_normalize: bool) -> Estimate:
         """The error of a self-normalised mean is by the delta method."""
         count, shares = len(self.log_weights), self._shares()
         totals: Any = 0
@@ -44,13 +44,13 @@ class Particles(NamedTuple):
             values = self._applied(function, position[alive.to(position.device)])
             own = own[alive].view(-1, *[1] * (values.ndim - 1))
             if origin is None:  # So that a large mean costs the variance no precision.
-                origin = (own * values).sum(0) / own.sum() * self_normalise
+                origin = (own * values).sum(0) / own.sum() * self_normalize
             terms = torch.stack([own * (values - origin), own.expand_as(values)], dim=1)
             grouped = terms.new_zeros(len(alive), *terms.shape[1:])
             moment, mass = grouped.index_add_(0, families[alive], terms).unbind(1)
             totals = totals + torch.stack([moment, moment**2, moment * mass, mass**2]).sum(1)
         mean, squares, products, masses = totals
-        if self_normalise:
+        if self_normalize:
             variance = squares - 2 * mean * products + mean**2 * masses
             return Estimate(origin + mean, variance.clamp(min=0).sqrt())
         scale = self.log_weights.logsumexp(0).exp() / count

@@ -42,7 +42,7 @@ def bayes_factor(first: Evidence, second: Evidence) -> Ratio:
     return reported(ratio)
 
 
-def normaliser_ratio(target: Problem | RBM, other: Problem | RBM, draws: Any) -> Ratio:
+def normalizer_ratio(target: Problem | RBM, other: Problem | RBM, draws: Any) -> Ratio:
     """Z_target / Z_other, as the mean of target / other over `draws` of the latter.
 
     This is free-energy perturbation. Neither need be normalised, but `other` must have mass

@@ -91,18 +91,18 @@ class Evidence(_Judged):
         return self._interval(self.log_evidence, level)
 
     def expectation(
-        self, function: Callable[[Any], Any], *, self_normalise: bool = True, smooth: bool = False
+        self, function: Callable[[Any], Any], *, self_normalize: bool = True, smooth: bool = False
     ) -> Estimate:
         """The `.mean` under the target of a function of one point, and its `.stderr`.
 
         Args:
             function: takes what a `Density`'s `log_prob` does, and else a dict of values by name.
-            self_normalise: False gives the plain mean of weight × function. It is unbiased for the
+            self_normalize: False gives the plain mean of weight × function. It is unbiased for the
                 integral of the function times the target, however that is normalised.
             smooth: use Pareto-smoothed weights, which trade a little bias for less variance.
         """
         particles = self.weighted.smoothed() if smooth else self.weighted
-        return particles.expectation(function, self_normalise)
+        return particles.expectation(function, self_normalize)
 
     def resample(
         self, draws: int = 1000, *, smooth: bool = False, seed: int | None = None

@@ -55,9 +55,14 @@ def _test(
 ) -> tuple[Point, Tensor, Tensor, Tensor]:
     """The next state, the chance of acceptance, whether it diverged, and the first energy."""
     before = dynamics.energy(start)
-    gain = metropolis.admissible(before - dynamics.energy(end))
-    accepted, chance = metropolis.decide(gain, uniform)
-    return end.point.where(accepted, start.point), chance, gain < -dynamics.divergence, before
+    accepted, chance, divergent = verdict(before - dynamics.energy(end), uniform, dynamics)
+    return end.point.where(accepted, start.point), chance, divergent, before
+
+
+def verdict(gain: Tensor, uniform: Tensor, dynamics: Dynamics) -> tuple[Tensor, Tensor, Tensor]:
+    """From the fall in energy: the decision, its chance, and whether the trajectory diverged."""
+    gain = metropolis.admissible(gain)
+    return *metropolis.decide(gain, uniform), gain < -dynamics.divergence
 
 
 @dataclass(frozen=True, kw_only=True)

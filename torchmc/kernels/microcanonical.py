@@ -7,12 +7,12 @@ import torch
 from torch import Tensor
 
 from torchmc import arguments
-from torchmc.dynamics import isokinetic, metropolis
+from torchmc.dynamics import isokinetic
 from torchmc.dynamics.leapfrog import Dynamics, Phase
 from torchmc.dynamics.metrics import Metric
 from torchmc.dynamics.point import Point
 from torchmc.dynamics.randomness import Randomness
-from torchmc.kernels.hmc import HMC
+from torchmc.kernels.hmc import HMC, verdict
 from torchmc.kernels.kernel import Info, Tuning
 from torchmc.targets.view import View
 
@@ -128,9 +128,8 @@ def _finish(
 
     A chain that is rejected turns back from where it started.
     """
-    gain = metropolis.admissible(dynamics.energy(start) - dynamics.energy(end))
-    gain = gain.masked_fill(accurate, 0)
-    accepted, chance = metropolis.decide(gain, uniform)
+    gain = (dynamics.energy(start) - dynamics.energy(end)).masked_fill(accurate, 0)
+    accepted, chance, divergent = verdict(gain, uniform, dynamics)
     velocity = end.momentum.where(accepted.unsqueeze(-1), -start.momentum)
     state = _State(*end.point.where(accepted, start.point), velocity)
-    return state, chance, gain < -dynamics.divergence
+    return state, chance, divergent

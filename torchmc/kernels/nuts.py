@@ -13,6 +13,7 @@ from torchmc.dynamics.metrics import Metric
 from torchmc.dynamics.point import Point
 from torchmc.dynamics.randomness import Randomness
 from torchmc.kernels.kernel import Info, TunedKernel, Tuning
+from torchmc.targets.chunks import power_of_two
 from torchmc.targets.view import View
 
 _BLOCK_LEAVES, _BLOCK_ELEMENTS = 32, 1 << 18
@@ -43,8 +44,7 @@ class NUTS(TunedKernel):
         self, target: View, state: Point, tuning: Tuning, randomness: Randomness
     ) -> tuple[Point, Info]:
         position, metric = state.position, tuning.metric
-        block = 1 << max(0, (_BLOCK_ELEMENTS // position.numel()).bit_length() - 1)
-        block = min(block, _BLOCK_LEAVES)
+        block = min(power_of_two(_BLOCK_ELEMENTS // position.numel()), _BLOCK_LEAVES)
         momentum = randomness.normal(position)
         trajectory = target.fused(_begin, state, momentum, metric, tuning.step_size)
         for depth in range(self.max_depth):

@@ -1,6 +1,5 @@
 """Drives a kernel on a target: the warm-up, the randomness and the audits."""
 
-import warnings
 from typing import Any
 
 from torch import Tensor
@@ -10,7 +9,7 @@ from torchmc.adaptation.composite import warmup_for
 from torchmc.diagnostics.health import check_is_due
 from torchmc.dynamics.point import Point
 from torchmc.dynamics.randomness import Randomness
-from torchmc.errors import SamplingWarning
+from torchmc.errors import warn
 from torchmc.kernels.kernel import Kernel, TunedKernel
 from torchmc.sampling import states
 from torchmc.targets.audit import audit
@@ -94,4 +93,4 @@ class Chains:
                 f"Do not trust the first {self.steps - self.warmup_steps} transitions after the "
                 "warm-up. If the density is ill-conditioned, use float64."
             )
-            warnings.warn(message, SamplingWarning, stacklevel=5)
+            warn(message)

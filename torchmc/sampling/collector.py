@@ -13,6 +13,7 @@ from torchmc.draws.stores import Stacked, Store
 from torchmc.draws.tally import Tally
 from torchmc.kernels.kernel import TunedKernel
 from torchmc.sampling.chains import Chains
+from torchmc.storage.digests import digest, digest_of_rows
 from torchmc.targets.field import MarkovField
 from torchmc.targets.lending import named_tensors
 from torchmc.targets.patterns import matching
@@ -98,7 +99,8 @@ class Collector:
 
     @cached_property
     def _setting(self) -> tuple[Snapshot, Origin]:
-        return setting_of(self._problem, self.names)
+        constants, origin = setting_of(self._problem, self.names)
+        return constants, origin._replace(target=_digest_of(self._problem))
 
 
 def setting_of(problem: Problem, names: list[str]) -> tuple[Snapshot, Origin]:
@@ -111,6 +113,16 @@ def setting_of(problem: Problem, names: list[str]) -> tuple[Snapshot, Origin]:
     dense = [n for n, tensor in rest.items() if n not in marks and tensor.layout is torch.strided]
     constants = {name: rest[name].detach().to("cpu", copy=True) for name in dense}
     return constants, Origin(likelihood=described(problem.likelihood), marks=marks)
+
+
+def _digest_of(problem: Problem) -> str | None:
+    """Of a posterior's data and prior. The prior is known by its value, to a few digits."""
+    if not isinstance(problem, Posterior):
+        return None
+    space = problem.space
+    position = torch.arange(space.dim, dtype=space.dtype, device=space.device).cos()
+    height = float(problem.log_prior(space.constrain(position)[0]))
+    return digest([digest_of_rows(problem.batches(1)), f"{height:.4g}"])
 
 
 def draws_of(problem: Problem, store: Store) -> Draws:

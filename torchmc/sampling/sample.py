@@ -16,6 +16,7 @@ from torchmc.draws.draws import Draws
 from torchmc.draws.joined import joined
 from torchmc.draws.tally import Tally
 from torchmc.kernels import Kernel
+from torchmc.kernels.composition import Composite
 from torchmc.kernels.kernel import TunedKernel
 from torchmc.kernels.tempering import ParallelTempering
 from torchmc.models.rbm import RBM
@@ -74,7 +75,7 @@ def sample(
             longer if `draws` is larger.
         seed: fixes the result. None takes a stored run's, or one from torch's global generator.
         spread: scales how far the chains start from `init` or from the model's weights. Unless it
-            is 0, those of a network are then trained briefly, if one gradient kernel moves them.
+            is 0, those of a network are then trained briefly, for a kernel on the full gradient.
         compile: whether to compile the gradient and the kernel. By default, where that repays.
         distributed: under `torch.distributed`, the ranks share out the chains, and each gets all
             the draws. False lets one rank work by itself.
@@ -157,6 +158,8 @@ def _starts(target: Target, chains: int, spread: float, seed: int, gradient: boo
 
 
 def _follows_full_gradients(kernel: Kernel) -> bool:
+    if isinstance(kernel, Composite):
+        return any(map(_follows_full_gradients, kernel.members))
     return isinstance(kernel, TunedKernel) and kernel.uses_gradient
 
 
