@@ -9,11 +9,10 @@ from torch.nn.parallel import DistributedDataParallel
 
 from torchmc import shards
 from torchmc.diagnostics import health
+from torchmc.draws.snapshots import mark
 from torchmc.errors import SamplingError
 from torchmc.ranks import Ranks
-from torchmc.tensors import spaced
 
-_ELEMENTS = 16
 _LONGEST_GAP = 1024
 _TOLERANCE = 1e-5
 """Machines of different kinds round differently."""
@@ -47,9 +46,8 @@ def require_whole_team(ranks: Ranks, params: Sequence[Tensor]) -> None:
 
 
 def require_alike(ranks: Ranks, weights: Sequence[Tensor]) -> None:
-    """By a few elements of each tensor. This waits for the device."""
-    picks = [w.take(spaced(w.numel(), _ELEMENTS).to(w.device)).double().cpu() for w in weights]
-    first, *others = ranks.exchange([pick.numpy() for pick in picks])
+    """By each tensor's mark. This waits for the device."""
+    first, *others = ranks.exchange([mark(weight).double().numpy() for weight in weights])
     for rank, other in enumerate(others, 1):
         if list(map(len, first)) != list(map(len, other)) or any(
             abs(a - b).max() > _TOLERANCE * abs(a).max() for a, b in zip(first, other, strict=True)
