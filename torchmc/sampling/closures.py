@@ -89,6 +89,10 @@ class ClosureProblem(Problem):
         position = self.space.inside(self.params)
         return position, torch.zeros_like(position)
 
+    def copies(self) -> Values:
+        """Of the parameters as they are now."""
+        return {name: param.detach().clone() for name, param in self.params.items()}
+
     def log_prior(self, values: Values) -> Tensor | float:
         held = {name: gibbs.values[0] for name, gibbs in self.precisions.items()}
         return self._prior.log_prob(values | held) / self._temperature

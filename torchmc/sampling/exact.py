@@ -98,7 +98,7 @@ class ExactSampler(Sampler):
         problem.closures = closures
         buffers = self._module.buffers() if self._module is not None else ()
         problem.buffers = [(buffer, buffer.clone()) for buffer in buffers]
-        values: Values = {name: param.detach().clone() for name, param in problem.params.items()}
+        values = problem.copies()
         if self.replicas.size > 1 and (not self._chains or replicas.check_is_due(self.steps)):
             replicas.require_alike(self.replicas, list(values.values()))
         strays = self._strays(values)
@@ -219,7 +219,7 @@ class ExactSampler(Sampler):
     def _new_chains(self) -> Chains:
         group, problem = self.param_groups[0], self._problem
         target, position = Target(problem, chains=1), problem.start()[0]
-        values = {name: param.detach().clone() for name, param in problem.params.items()}
+        values = problem.copies()
         start = self._checked_start(target, position)
         if not self.steps:
             slips.check_gradient_scale(target, start)
