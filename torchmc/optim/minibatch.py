@@ -67,8 +67,7 @@ class MinibatchSampler(Sampler):
 
     @property
     def is_tuning(self) -> bool:
-        """Whether `lr` was left out, and the next step is one of the warm-up that tunes it."""
-        return self.steps < self.warmup and self._tunes_lr
+        return super().is_tuning and self._tunes_lr
 
     @property
     def _tunes_lr(self) -> bool:

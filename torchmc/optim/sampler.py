@@ -110,6 +110,11 @@ class Sampler(Optimizer):
         return self.param_groups[0]["warmup"]
 
     @property
+    def is_tuning(self) -> bool:
+        """Whether the next step is one of a warm-up that tunes `lr`."""
+        return self.steps < self.warmup
+
+    @property
     def sampled(self) -> list[Tensor]:
         """The parameters that it moves."""
         return [p for group in self.param_groups for p in group["params"] if p.requires_grad]

@@ -33,7 +33,7 @@ Array = NDArray[np.float64]
 DEFAULT_WARMUP = 2000
 FIRST_LR = 1e-6
 NO_SCHEDULE = (
-    "lr was left out, so the warm-up sets it, and a scheduler cannot. Give lr, or build the "
+    "the warm-up tunes lr, so a scheduler cannot set it. Give lr and no warmup, or build the "
     "scheduler once sampler.is_tuning is False: it then starts from the tuned lr."
 )
 SEARCH = 0.3

@@ -18,6 +18,7 @@ from torchmc.optim import replicas
 from torchmc.optim.groups import Group, noise_key, settle_prior
 from torchmc.optim.plan import fingerprint
 from torchmc.optim.sampler import USER_FRAME, Options, Sampler
+from torchmc.optim.tuner import NO_SCHEDULE
 from torchmc.sampling import slips
 from torchmc.sampling.chains import Chains
 from torchmc.sampling.closures import Closure, ClosureProblem
@@ -92,6 +93,8 @@ class ExactSampler(Sampler):
         put back.
         """
         closures = self._closures(closure)
+        if self.is_tuning and any("initial_lr" in group for group in self.param_groups):
+            raise ValueError(NO_SCHEDULE)
         if self._fingerprint != self._current_fingerprint():
             self._rebuild_problem()
         problem = self._problem
@@ -200,7 +203,7 @@ class ExactSampler(Sampler):
         elif self._stale:
             chains.state = self._checked_start(chains.target, chains.state.position[0])
         self._stale = False
-        if chains.steps >= self.warmup:
+        if not self.is_tuning:
             chains.warmup.tuning = self._at_current_lr(chains.warmup.tuning)
         return chains
 
