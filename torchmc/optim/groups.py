@@ -49,6 +49,11 @@ def noise_key(group: Group) -> int:
     return key_for(group["seed"], group["chain"])
 
 
+def starting_lr(group: Group) -> float:
+    """The `lr` that the user can change. Under a scheduler, the current one follows from it."""
+    return float(group.get("initial_lr") or group["lr"])
+
+
 def settle_prior(group: Group, bounded: bool = False) -> None:
     """Check that the group states its prior in exactly one way, and take a private copy of it."""
     prior = group["prior"]

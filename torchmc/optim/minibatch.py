@@ -14,7 +14,7 @@ from torchmc.errors import SamplingError, SamplingWarning
 from torchmc.optim import replicas, tuner
 from torchmc.optim.block import Block
 from torchmc.optim.clipping import ClippingWatch
-from torchmc.optim.groups import Group
+from torchmc.optim.groups import Group, starting_lr
 from torchmc.optim.hot_direction import Picks
 from torchmc.optim.plan import Plan, fingerprint
 from torchmc.optim.sampler import USER_FRAME, Options, Sampler
@@ -307,8 +307,7 @@ class MinibatchSampler(Sampler):
 
     def _overheated(self, found: Overheating, group: Group) -> str:
         what = "one direction of the weights" if found.param is None else self.describe(found.param)
-        # Under a scheduler, the `lr` that the user can change is the starting one.
-        better = found.factor * float(group.get("initial_lr") or group["lr"])
+        better = found.factor * starting_lr(group)
         return (
             f"gradient noise heats {what} to {found.heating:.3g} times the temperature asked for, "
             f"so the draws are too wide. Use lr={better:.2g} or less ({1 / found.factor:.3g} times "

@@ -15,7 +15,7 @@ from torchmc.dynamics.point import Point
 from torchmc.errors import SamplingError, SamplingWarning
 from torchmc.kernels.kernel import TunedKernel, Tuning
 from torchmc.optim import replicas
-from torchmc.optim.groups import Group, noise_key, settle_prior
+from torchmc.optim.groups import Group, noise_key, settle_prior, starting_lr
 from torchmc.optim.plan import fingerprint
 from torchmc.optim.sampler import USER_FRAME, Options, Sampler
 from torchmc.optim.tuner import NO_SCHEDULE
@@ -121,7 +121,7 @@ class ExactSampler(Sampler):
                 self._update_buffers(before, chains.state, values)
         finally:
             problem.load(values)
-        if chains.steps > self.warmup:
+        if chains.steps > self.warmup and self.weight():
             self._inspect(chains)
         _, log_jacobian = problem.space.constrain(chains.state.position[0])
         likelihood = chains.state.log_density[0] - problem.log_prior(values) - log_jacobian
@@ -275,6 +275,6 @@ class ExactSampler(Sampler):
                 problem.log_likelihood(values, batch)
 
     def _inspect(self, chains: Chains) -> None:
-        lr = None if self.warmup else float(self.param_groups[0]["lr"])
+        lr = None if self.warmup else starting_lr(self.param_groups[0])
         for fault in self._monitor.observe(self._stats, lr, chains.target.autograd.last_error):
             warnings.warn(fault, SamplingWarning, stacklevel=USER_FRAME)
