@@ -11,7 +11,13 @@ from torchmc import shards
 from torchmc.backends import backend_for
 from torchmc.backends.bundle import STREAM_LIMIT, new_fault
 from torchmc.optim.block import Block
-from torchmc.optim.groups import Group, check_parameter, refuse_unused_in_loss, settle_prior
+from torchmc.optim.groups import (
+    Group,
+    check_parameter,
+    refuse_aliases,
+    refuse_unused_in_loss,
+    settle_prior,
+)
 from torchmc.ranks import Ranks
 
 
@@ -57,7 +63,7 @@ class Plan:
                 Block(group, ps, [streams[p] for p in ps], [state.get(p, {}) for p in ps])
                 for ps in kinds.values()
             ]
-        _refuse_aliases([param for block in self.blocks for param in block.params], describe)
+        refuse_aliases([param for block in self.blocks for param in block.params], describe)
         self.faults = {block.device: new_fault(block.device) for block in self.blocks}
         self.on_host = torch.device("cpu") in self.faults
         self.is_sharded = any(block.is_sharded for block in self.blocks)
@@ -80,14 +86,3 @@ class Plan:
                     register.fill_(-1)
                 return code // STREAM_LIMIT, self.params[code % STREAM_LIMIT]
         return None
-
-
-def _refuse_aliases(params: Sequence[Tensor], describe: Callable[[Tensor], str]) -> None:
-    owners: dict[tuple[torch.device, int], Tensor] = {}
-    for param in params:
-        owner = owners.setdefault((param.device, param.data_ptr()), param)
-        if owner is not param and param.data_ptr():
-            raise ValueError(
-                f"{describe(owner)} and {describe(param)} are two parameters on the same memory, "
-                "which would get its noise and its prior twice. Tie them as `b.weight = a.weight`."
-            )

@@ -15,7 +15,7 @@ from torchmc.dynamics.point import Point
 from torchmc.errors import SamplingError, SamplingWarning
 from torchmc.kernels.kernel import TunedKernel, Tuning
 from torchmc.optim import replicas
-from torchmc.optim.groups import Group, noise_key, settle_prior, starting_lr
+from torchmc.optim.groups import Group, noise_key, refuse_aliases, settle_prior, starting_lr
 from torchmc.optim.plan import fingerprint
 from torchmc.optim.sampler import USER_FRAME, Options, Sampler
 from torchmc.optim.tuner import NO_SCHEDULE
@@ -188,6 +188,7 @@ class ExactSampler(Sampler):
         self._place_anchors()
         sizes = self._batch_sizes()
         self._problem = ClosureProblem(self.param_groups, self.state, sizes, self.replicas)
+        refuse_aliases(self._problem.params.values(), self.describe)
         self._chains, self._fingerprint = None, self._current_fingerprint()
 
     def _ready(self, values: Values) -> Chains:
