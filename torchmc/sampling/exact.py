@@ -237,14 +237,15 @@ class ExactSampler(Sampler):
             self._step_size(group),
         )
         chains.steps = self.steps
-        if saved := tree_map_only(Tensor, lambda t: t.to(position.device), group.get("progress")):
-            if saved["position"].shape != chains.state.position.shape:
-                raise SamplingError(
-                    "the parameters to sample are not those that this chain began with, so its "
-                    "tuning does not fit. Make a new sampler."
-                )
+        saved = tree_map_only(Tensor, lambda t: t.to(position.device), group.get("progress"))
+        if saved and saved["position"].shape == chains.state.position.shape:
             chains.warmup.load_state_dict(saved["warmup"])
             chains.state = target.evaluate(saved["position"])
+        elif saved and self.warmup:
+            raise SamplingError(
+                "the parameters to sample are not those that this chain began with, so its "
+                "tuning does not fit. Make a new sampler."
+            )
         return chains
 
     def _checked_start(self, target: Target, position: Tensor) -> Point:
