@@ -13,16 +13,28 @@ from torchmc.sampling.closures import ClosureProblem
 from torchmc.targets.space import Values
 from torchmc.targets.target import Target
 
-_PROMISED, _LEAST = 100.0, 0.2
-"""Changes in the log density, in nats."""
+_PROMISED = 100.0
+"""A change in the log density, in nats."""
+_LEAST_KEPT = 0.002
+_VISIBLE = 4 * torch.finfo(torch.bfloat16).eps
+"""A relative change of the weights that outlasts their rounding, also by autocast."""
 
 
 def check_gradient_scale(target: Target, start: Point) -> None:
     """A gradient far too large would have the step tuned to nothing, at a fine acceptance."""
-    step = _PROMISED * start.gradient / start.gradient.square().sum()
-    ends = target.evaluate(start.position + torch.cat([step, -step]), gradient=False)
-    target.autograd.failing, target.autograd.last_error = False, None
-    if ((ends.log_density - start.log_density).abs() < _LEAST).all():
+
+    def changes(promised: float) -> Tensor:
+        """Uphill and downhill, as shares of what the gradient promises."""
+        step = promised * start.gradient / start.gradient.square().sum()
+        ends = target.evaluate(start.position + torch.cat([step, -step]), gradient=False)
+        target.autograd.failing, target.autograd.last_error = False, None
+        return (ends.log_density - start.log_density) / promised
+
+    if not (changes(_PROMISED).abs() < _LEAST_KEPT).all():
+        return
+    # Rounding may have swallowed that step. Over a longer one, the curvature must be cancelled.
+    visible = _VISIBLE * (start.gradient * start.position).abs().sum().item()
+    if changes(max(_PROMISED, visible)).diff().abs() / 2 < _LEAST_KEPT:
         raise SamplingError(
             "the closure's gradient is hundreds of times larger than its loss explains. Call "
             "backward() on the loss that it returns, with no GradScaler."
