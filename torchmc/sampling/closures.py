@@ -51,6 +51,8 @@ class ClosureProblem(Problem):
         self.closures: Sequence[Closure] = ()
         self.buffers: list[tuple[Tensor, Tensor]] = []
         self.changes_buffers = self._has_run = False
+        self.coarsest = torch.float64
+        """Of the dtypes of the parameters, and of the steps that led to the closure's loss."""
         self.params: Values = {}
         self.group_of: dict[str, Group] = {}
         distributions: dict[str, Distribution] = {}
@@ -122,7 +124,7 @@ class ClosureProblem(Problem):
         names = {param: name for name, param in self.params.items()}
         for param, name in names.items():
             refuse_unused_in_loss(param, self.group_of[name], names.__getitem__)
-        loss = self._call(values, 0, watch_buffers=True)
+        loss = self._call(values, 0, watch=True)
         # `loss.item()` and `loss.double()` hide that the mean was taken in float32.
         dtype = (
             torch.float32 if loss.dtype == torch.float64 and loss == loss.float() else loss.dtype
@@ -142,23 +144,36 @@ class ClosureProblem(Problem):
                 param.grad = None
         torch.clear_autocast_cache()  # It would go on serving the earlier weights.
 
-    def _call(self, values: Values, index: int, watch_buffers: bool = False) -> Tensor:
-        call = partial(self._own_loss, values, index, watch_buffers)
+    def _call(self, values: Values, index: int, watch: bool = False) -> Tensor:
+        call = partial(self._own_loss, values, index, watch)
         return call() if self._ranks.size == 1 else pooled_loss(self._ranks, call, self.params)
 
-    def _own_loss(self, values: Values, index: int, watch_buffers: bool) -> Tensor:
+    def _own_loss(self, values: Values, index: int, watch: bool) -> Tensor:
         self.load(values)
-        watch_buffers, self._has_run = watch_buffers or not self._has_run, True
+        watch, self._has_run = watch or not self._has_run, True
         try:
             with torch.enable_grad():
                 loss = self.closures[index]()
         finally:
             for buffer, before in self.buffers:
-                self.changes_buffers |= watch_buffers and not torch.equal(buffer, before)
+                self.changes_buffers |= watch and not torch.equal(buffer, before)
                 buffer.copy_(before)
         if loss is None or as_tensor(loss).numel() != 1:
             raise TypeError(f"the closure must return the mean loss, one number, got {loss!r}")
+        if watch:
+            dtypes = _dtypes_behind(loss) | {param.dtype for param in self.params.values()}
+            self.coarsest = max(dtypes, key=lambda dtype: torch.finfo(dtype).eps)
         return as_tensor(loss).detach().reshape(())
+
+
+def _dtypes_behind(loss: Any) -> set[torch.dtype]:
+    """The graph still has its nodes after `backward()`."""
+    nodes, waiting = set(), [getattr(loss, "grad_fn", None)]
+    while waiting:
+        if (node := waiting.pop()) is not None and node not in nodes:
+            nodes.add(node)
+            waiting += [earlier for earlier, _ in node.next_functions]
+    return {output.dtype for node in nodes for output in node._input_metadata}
 
 
 def _prior_of(group: Group) -> Distribution | None:

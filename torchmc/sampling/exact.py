@@ -278,5 +278,6 @@ class ExactSampler(Sampler):
 
     def _inspect(self, chains: Chains) -> None:
         lr = None if self.warmup else starting_lr(self.param_groups[0])
-        for fault in self._monitor.observe(self._stats, lr, chains.target.autograd.last_error):
+        dtype, error = self._problem.coarsest, chains.target.autograd.last_error
+        for fault in self._monitor.observe(self._stats, chains.state, dtype, lr, error):
             warnings.warn(fault, SamplingWarning, stacklevel=USER_FRAME)
