@@ -14,6 +14,7 @@ from torchmc.kernels.kernel import Info, Kernel, Tuning
 from torchmc.optim import sghmc, sgld
 from torchmc.optim.minibatch import MinibatchSampler
 from torchmc.targets.problem import Problem
+from torchmc.targets.space import Space
 from torchmc.targets.view import View
 
 _TUNING_EPOCHS = 20
@@ -27,7 +28,11 @@ class _Center(NamedTuple):
 
 
 class _State(NamedTuple):
-    """`sampler` holds a [chains, size] tensor for each name, and moves them in place."""
+    """`sampler` holds a [chains, size] tensor for each name, and moves them in place.
+
+    Under tempering each rung has its own. Or the hot ones, which feel little of the gradient's
+    noise, would hide the heat of the coldest from the thermometer and from the tuning.
+    """
 
     position: Tensor
     sampler: MinibatchSampler
@@ -69,9 +74,12 @@ class _Minibatch(Kernel):
 
     def init(self, target: View, position: Tensor, *, seed: int = 0, warmup: int = 0) -> _State:
         space, size = target.space, target.problem.table().size
-        parts = [part.clone().requires_grad_() for part in position.split(space.sizes, dim=1)]
+        rungs = 1 if target.beta is None else len(target.beta.unique())
+        chains = len(position) // rungs
+        names = [f"{name} at rung {rung}" for rung in range(rungs - 1) for name in space.names]
+        parts = [part.clone().requires_grad_() for part in _pieces(position, space, chains)]
         sampler = self._optimizer(
-            list(zip(space.names, parts, strict=True)),
+            list(zip([*names, *space.names], parts, strict=True)),
             self.lr,
             num_data=size,
             prior="in_loss",
@@ -79,7 +87,7 @@ class _Minibatch(Kernel):
             distributed=False,
             **self._options(warmup),
         )
-        sampler.hold_chains(len(position))
+        sampler.hold_chains(chains)
         center = None
         if self.center is not None:
             given = space.unconstrain(self.center).repeat(len(position), 1)
@@ -90,9 +98,9 @@ class _Minibatch(Kernel):
 
     def refresh(self, target: View, state: _State) -> _State:
         """The momentum carries on."""
+        parts = state.sampler.sampled
         with torch.no_grad():
-            pieces = state.position.split(target.space.sizes, dim=1)
-            torch._foreach_copy_(state.sampler.param_groups[0]["params"], pieces)
+            torch._foreach_copy_(parts, _pieces(state.position, target.space, len(parts[0])))
         return state
 
     def step(
@@ -101,15 +109,16 @@ class _Minibatch(Kernel):
         position, sampler, center, warmup = state
         if self.recenter and sampler.steps and sampler.steps % self.recenter == 0:
             center = _Center(target, target.evaluate(position))
-        parts = sampler.param_groups[0]["params"]
+        parts, moved = sampler.sampled, torch.empty_like(position)
         gradient = self._loss_gradient(target, position, center, randomness)
-        for part, piece in zip(parts, gradient.split(target.space.sizes, 1), strict=True):
+        for part, piece in zip(parts, _pieces(gradient, target.space, len(parts[0])), strict=True):
             part.grad = piece
         sampler.step()
         if sampler.steps > warmup:
-            sampler.expect_equilibrium()
+            sampler.expect_equilibrium(jumps=target.beta is not None)
         with torch.no_grad():
-            return _State(torch.cat(parts, dim=1), sampler, center, warmup), Info({})
+            torch._foreach_copy_(_pieces(moved, target.space, len(parts[0])), parts)
+        return state._replace(position=moved, center=center), Info({})
 
     def _loss_gradient(
         self, target: View, position: Tensor, center: _Center | None, randomness: Randomness
@@ -128,6 +137,11 @@ class _Minibatch(Kernel):
 
     def _options(self, warmup: int) -> dict[str, Any]:
         return {"warmup": warmup} if self.lr is None else {}
+
+
+def _pieces(table: Tensor, space: Space, chains: int) -> list[Tensor]:
+    """Views of [rungs · chains, dim], in the order of the sampler's tensors."""
+    return [piece for rows in table.split(chains) for piece in rows.split(space.sizes, dim=1)]
 
 
 @dataclass(frozen=True)

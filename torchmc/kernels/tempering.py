@@ -39,7 +39,9 @@ class ParallelTempering(Kernel):
 
     def init(self, target: View, position: Tensor, *, seed: int = 0, warmup: int = 0) -> _State:
         replicas = position.repeat(self.rungs, 1)
-        view = Tempered(self._path, replicas.new_ones(1, dtype=torch.float64))
+        # Any ladder shows the kernel which rows make a rung. Each step brings the real one.
+        ladder = torch.linspace(0, 1, self.rungs, dtype=torch.float64, device=position.device)
+        view = Tempered(self._path, ladder.repeat_interleave(len(position)))
         inner = self.kernel.init(view, replicas, seed=seed, warmup=2 * warmup)
         return _State(position, inner, torch.full_like(replicas[:, 0], _NEW, dtype=torch.int8))
 

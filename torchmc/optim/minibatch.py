@@ -172,10 +172,13 @@ class MinibatchSampler(Sampler):
     def weight(self) -> float:
         return sum(float(group["lr"]) for group in self.param_groups if group["temperature"] > 0)
 
-    def expect_equilibrium(self) -> None:
-        """Say that draws are being kept, which makes the check of the heating stricter."""
+    def expect_equilibrium(self, jumps: bool = False) -> None:
+        """Say that draws are being kept, which makes the check of the heating stricter.
+
+        With `jumps`, something else is about to move the weights, which is then no sign of burn-in.
+        """
         for thermometer in self._thermometers:
-            thermometer.expect_equilibrium()
+            thermometer.expect_equilibrium(jumps)
 
     def draw(self) -> dict[Tensor, Tensor]:
         self._raise_fault(self._plan)

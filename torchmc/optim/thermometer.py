@@ -91,12 +91,14 @@ class Thermometer:
         self.block, self._window.start = block, None
         self._direction = self._direction and HotDirection(block)
 
-    def expect_equilibrium(self) -> None:
+    def expect_equilibrium(self, jumps: bool) -> None:
         """Draws are being kept: from here on, heat that is falling is heat all the same."""
         if not self._direction:
             # A window that began in the burn-in must not be judged by the stricter rule.
             self._direction = HotDirection(self.block)
             self.restart()
+        if jumps:
+            self._window.start = None
 
     def restart(self) -> None:
         """Drop the open window."""
