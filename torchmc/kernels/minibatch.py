@@ -26,6 +26,11 @@ class _Center(NamedTuple):
     view: View
     point: Point
 
+    @classmethod
+    def at(cls, target: View, position: Tensor) -> _Center:
+        view = target.untempered()  # The ladder has yet to be tuned.
+        return cls(view, view.evaluate(position))
+
 
 class _State(NamedTuple):
     """`sampler` holds a [chains, size] tensor for each name, and moves them in place.
@@ -91,9 +96,9 @@ class _Minibatch(Kernel):
         center = None
         if self.center is not None:
             given = space.unconstrain(self.center).repeat(len(position), 1)
-            center = _Center(target, target.evaluate(given))
+            center = _Center.at(target, given)
         elif self.recenter is not None:
-            center = _Center(target, target.evaluate(position))
+            center = _Center.at(target, position)
         return _State(position, sampler, center, warmup)
 
     def refresh(self, target: View, state: _State) -> _State:
@@ -108,7 +113,7 @@ class _Minibatch(Kernel):
     ) -> tuple[_State, Info]:
         position, sampler, center, warmup = state
         if self.recenter and sampler.steps and sampler.steps % self.recenter == 0:
-            center = _Center(target, target.evaluate(position))
+            center = _Center.at(target, position)
         parts, moved = sampler.sampled, torch.empty_like(position)
         gradient = self._loss_gradient(target, position, center, randomness)
         for part, piece in zip(parts, _pieces(gradient, target.space, len(parts[0])), strict=True):
@@ -133,7 +138,8 @@ class _Minibatch(Kernel):
         if center is None:
             return gradient
         noisy = center.view.part(center.point.position, batch, *weights, per_chain=True).gradient
-        return (gradient - noisy).sub_(center.point.gradient, alpha=1 / data.size)
+        noise = noisy.add(center.point.gradient, alpha=1 / data.size)
+        return gradient - (noise if target.beta is None else noise * target.beta.to(noise)[:, None])
 
     def _options(self, warmup: int) -> dict[str, Any]:
         return {"warmup": warmup} if self.lr is None else {}
