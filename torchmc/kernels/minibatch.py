@@ -131,10 +131,10 @@ class _Minibatch(Kernel):
         """An unbiased estimate of ∇U/N."""
         data, rows = target.problem.table(), int(self.batch_size)
         if rows >= data.size:
-            return target.evaluate(position).gradient / -data.size
+            return _gradient_of(target.evaluate(position)) / -data.size
         batch = data.rows(randomness.integers(data.size, (len(position), rows)))
         weights = -1 / data.size, -1 / rows
-        gradient = target.part(position, batch, *weights, per_chain=True).gradient
+        gradient = _gradient_of(target.part(position, batch, *weights, per_chain=True))
         if center is None:
             return gradient
         noisy = center.view.part(center.point.position, batch, *weights, per_chain=True).gradient
@@ -143,6 +143,11 @@ class _Minibatch(Kernel):
 
     def _options(self, warmup: int) -> dict[str, Any]:
         return {"warmup": warmup} if self.lr is None else {}
+
+
+def _gradient_of(point: Point) -> Tensor:
+    """NaN where the density is zero or the model raised, so that the sampler refuses the step."""
+    return point.gradient.where(point.log_density.isfinite().unsqueeze(-1), torch.nan)
 
 
 def _pieces(table: Tensor, space: Space, chains: int) -> list[Tensor]:
