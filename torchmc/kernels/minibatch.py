@@ -67,18 +67,28 @@ class _Minibatch(Kernel):
     def __post_init__(self) -> None:
         if self.lr is not None:
             arguments.real("lr", self.lr, above=0)
-        arguments.whole("batch_size", self.batch_size, at_least=1)
+        self._settle(batch_size=arguments.whole("batch_size", self.batch_size, at_least=1))
         if self.recenter is not None:
             arguments.whole("recenter", self.recenter, at_least=1)
+        if not isinstance(self.center, Mapping | None):
+            raise TypeError(
+                "center must be values by name, such as model.state_dict(), got "
+                f"{type(self.center).__name__}"
+            )
 
     def usual_warmup(self, problem: Problem) -> int:
         """A chain at a tuned `lr` takes some epochs to forget that it was hot."""
         if self.lr is not None:
             return super().usual_warmup(problem)
-        return max(2000, _TUNING_EPOCHS * problem.table().size // int(self.batch_size))
+        return max(2000, _TUNING_EPOCHS * problem.table().size // self.batch_size)
 
     def init(self, target: View, position: Tensor, *, seed: int = 0, warmup: int = 0) -> _State:
         space, size = target.space, target.problem.table().size
+        if self.batch_size >= size and (self.center is not None or self.recenter):
+            raise ValueError(
+                f"batch_size={self.batch_size} takes all {size} rows, so there is no noise for "
+                "center or recenter to remove: leave them out"
+            )
         rungs = 1 if target.beta is None else len(target.beta.unique())
         chains = len(position) // rungs
         names = [f"{name} at rung {rung}" for rung in range(rungs - 1) for name in space.names]
@@ -95,8 +105,10 @@ class _Minibatch(Kernel):
         sampler.hold_chains(chains)
         center = None
         if self.center is not None:
-            given = space.unconstrain(self.center).repeat(len(position), 1)
-            center = _Center.at(target, given)
+            given = space.unconstrain(self.center)
+            if not given.isfinite().all():
+                raise ValueError("center must be finite, and within the bounds of the prior")
+            center = _Center.at(target, given.repeat(len(position), 1))
         elif self.recenter is not None:
             center = _Center.at(target, position)
         return _State(position, sampler, center, warmup)
@@ -129,7 +141,7 @@ class _Minibatch(Kernel):
         self, target: View, position: Tensor, center: _Center | None, randomness: Randomness
     ) -> Tensor:
         """An unbiased estimate of ∇U/N."""
-        data, rows = target.problem.table(), int(self.batch_size)
+        data, rows = target.problem.table(), self.batch_size
         if rows >= data.size:
             return _gradient_of(target.evaluate(position)) / -data.size
         batch = data.rows(randomness.integers(data.size, (len(position), rows)))
