@@ -10,6 +10,7 @@ from torch import Tensor
 from torchmc import arguments
 from torchmc.dynamics.point import Point
 from torchmc.dynamics.randomness import Randomness
+from torchmc.errors import SamplingError
 from torchmc.kernels.kernel import Info, Kernel, Tuning
 from torchmc.optim import sghmc, sgld
 from torchmc.optim.minibatch import MinibatchSampler
@@ -127,10 +128,20 @@ class _Minibatch(Kernel):
         if self.recenter and sampler.steps and sampler.steps % self.recenter == 0:
             center = _Center.at(target, position)
         parts, moved = sampler.sampled, torch.empty_like(position)
-        gradient = self._loss_gradient(target, position, center, randomness)
+        gradient, value = self._loss_gradient(target, position, center, randomness)
+        # Where the model raised or failed a check, the gradient is finite and means nothing.
+        gradient = gradient.where(value.isfinite().unsqueeze(-1), torch.nan)
         for part, piece in zip(parts, _pieces(gradient, target.space, len(parts[0])), strict=True):
             part.grad = piece
-        sampler.step()
+        try:
+            sampler.step()
+        except SamplingError as error:
+            if not value.isfinite().all():
+                error.add_note(
+                    "A chain is where the density is zero or the model raises, and a minibatch "
+                    "kernel cannot reject. A weight with bounds needs a prior with those bounds."
+                )
+            raise
         if sampler.steps > warmup:
             sampler.expect_equilibrium(jumps=target.beta is not None)
         with torch.no_grad():
@@ -139,27 +150,25 @@ class _Minibatch(Kernel):
 
     def _loss_gradient(
         self, target: View, position: Tensor, center: _Center | None, randomness: Randomness
-    ) -> Tensor:
-        """An unbiased estimate of ∇U/N."""
+    ) -> tuple[Tensor, Tensor]:
+        """An unbiased estimate of ∇U/N, and the value that it comes from."""
         data, rows = target.problem.table(), self.batch_size
         if rows >= data.size:
-            return _gradient_of(target.evaluate(position)) / -data.size
+            _, value, gradient = target.evaluate(position)
+            return gradient / -data.size, value
         batch = data.rows(randomness.integers(data.size, (len(position), rows)))
         weights = -1 / data.size, -1 / rows
-        gradient = _gradient_of(target.part(position, batch, *weights, per_chain=True))
+        _, value, gradient = target.part(position, batch, *weights, per_chain=True)
         if center is None:
-            return gradient
+            return gradient, value
         noisy = center.view.part(center.point.position, batch, *weights, per_chain=True).gradient
         noise = noisy.add(center.point.gradient, alpha=1 / data.size)
-        return gradient - (noise if target.beta is None else noise * target.beta.to(noise)[:, None])
+        if target.beta is not None:
+            noise *= target.beta.unsqueeze(-1)
+        return gradient - noise, value
 
     def _options(self, warmup: int) -> dict[str, Any]:
         return {"warmup": warmup} if self.lr is None else {}
-
-
-def _gradient_of(point: Point) -> Tensor:
-    """NaN where the density is zero or the model raised, so that the sampler refuses the step."""
-    return point.gradient.where(point.log_density.isfinite().unsqueeze(-1), torch.nan)
 
 
 def _pieces(table: Tensor, space: Space, chains: int) -> list[Tensor]:
