@@ -1,3 +1,5 @@
+from functools import partial
+
 import pytest
 import torch
 import torch.nn.functional as F
@@ -10,7 +12,9 @@ pytestmark = pytest.mark.slow
 LOADER = DataLoader(TensorDataset(X, Y), 16)
 
 
-def fit(cls, folder, epochs, checkpoint=None, loader=LOADER, sampling=None, **options):
+def fit(
+    cls, folder, epochs, checkpoint=None, loader=LOADER, sampling=None, schedule=None, **options
+):
     import lightning
 
     class Module(lightning.LightningModule):
@@ -24,7 +28,9 @@ def fit(cls, folder, epochs, checkpoint=None, loader=LOADER, sampling=None, **op
         def configure_optimizers(self):
             sampler = build(cls, self.net, **sampling or {})
             self.draws = torchmc.record(self.net, sampler, burn_in=2, thin=3, path=folder / "draws")
-            return sampler
+            return {"optimizer": sampler} | (
+                {"lr_scheduler": schedule(sampler)} if schedule else {}
+            )
 
     quiet = {"logger": False, "enable_progress_bar": False, "enable_model_summary": False}
     trainer = lightning.Trainer(
@@ -54,6 +60,24 @@ def test_a_resumed_fit_is_the_chain_of_the_plain_loop(cls, tmp_path):
     _, checkpoint = fit(cls, tmp_path, epochs=2)
     fit(cls, tmp_path, epochs=4, checkpoint=checkpoint)
     assert torch.equal(torchmc.load(tmp_path / "draws")["0.weight"], plain(cls, epochs=4))
+
+
+@each_sampler
+@pytest.mark.filterwarnings("ignore:a warm-up of 20 steps was too short")
+@pytest.mark.parametrize("stop", [3, 6])
+def test_lr_is_tuned_as_in_the_plain_loop_wherever_the_fit_is_resumed(cls, stop, tmp_path):
+    tuned = {"lr": None, "warmup": 20}
+    _, checkpoint = fit(cls, tmp_path, epochs=stop, sampling=tuned)
+    draws, _ = fit(cls, tmp_path, epochs=9, checkpoint=checkpoint, sampling=tuned)
+    assert len(draws) == 4
+    assert torch.equal(draws["0.weight"], plain(cls, epochs=9, **tuned))
+
+
+@pytest.mark.parametrize("cls", [torchmc.SGHMC, torchmc.HMC])
+def test_its_scheduler_is_refused_with_a_tuned_lr(cls, tmp_path):
+    schedule = partial(torch.optim.lr_scheduler.StepLR, step_size=1)
+    with pytest.raises(ValueError, match="a scheduler cannot"):
+        fit(cls, tmp_path, epochs=1, sampling={"lr": None}, schedule=schedule)
 
 
 def test_accumulation_is_a_larger_batch(tmp_path):

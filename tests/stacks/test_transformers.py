@@ -140,8 +140,32 @@ def test_another_objective_or_an_exact_sampler_is_refused(rows, tmp_path):
         torchmc.prepare_trainer(trainer, sampler_for(model))
     with pytest.raises(TypeError, match="minibatches"):
         torchmc.prepare_trainer(trainer, build(torchmc.HMC, model))
-    with pytest.raises(ValueError, match="give the sampler lr"):
-        torchmc.prepare_trainer(trainer, build(torchmc.SGHMC, model, None))
+    for schedule in ({"warmup_steps": 5}, {"lr_scheduler_type": "cosine"}):
+        trainer = trainer_for(model, rows, tmp_path, 1, **schedule)
+        with pytest.raises(ValueError, match="give the sampler lr"):
+            torchmc.prepare_trainer(trainer, build(torchmc.SGHMC, model, None))
+
+
+@pytest.mark.filterwarnings("ignore:a warm-up of 8 steps was too short")
+def test_a_trainer_tunes_lr_as_the_plain_loop_does_across_a_checkpoint(tmp_path):
+    class Classifier(torch.nn.Sequential):
+        def forward(self, x, labels):
+            return {"loss": F.cross_entropy(super().forward(x), labels)}
+
+    rows = [{"x": X[0], "labels": Y[0]}] * 4
+    for steps, resume in ((4, None), (12, True)):
+        sampler = build(torchmc.SGHMC, model := Classifier(*network()), None, warmup=8)
+        trainer = trainer_for(model, rows, tmp_path, steps, save_steps=4, logging_steps=12)
+        torchmc.prepare_trainer(trainer, sampler)
+        trainer.train(resume)
+
+    sampler = build(torchmc.SGHMC, plain := Classifier(*network()), None, warmup=8)
+    for _ in range(12):
+        sampler.zero_grad()
+        plain(X[[0] * 4], Y[[0] * 4])["loss"].backward()
+        sampler.step()
+    assert torch.equal(flat(model), flat(plain))
+    assert trainer.state.log_history[-2]["learning_rate"] == sampler.param_groups[0]["lr"]
 
 
 def test_a_posterior_takes_dict_rows_and_output_objects(rows):

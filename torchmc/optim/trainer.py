@@ -24,11 +24,13 @@ def prepare_trainer(trainer: Any, sampler: MinibatchSampler) -> None:
             "a Trainer steps on minibatches, so the sampler must be SGLD, PSGLD, SGHMC or SGNHT; "
             f"got {type(sampler).__name__}"
         )
-    if sampler.is_tuning:
-        raise ValueError(
-            "a Trainer always schedules lr, so it cannot be tuned: give the sampler lr"
-        )
     args = trainer.args
+    is_constant = args.lr_scheduler_type in ("linear", "constant", "constant_with_warmup")
+    if sampler.is_tuning and (args.warmup_steps or trainer.lr_scheduler or not is_constant):
+        raise ValueError(
+            "the sampler tunes lr, so the Trainer cannot schedule it: give the sampler lr, or "
+            "leave out warmup_steps, lr_scheduler_type and any scheduler"
+        )
     if given := [name for name in _OTHER_OBJECTIVES if getattr(args, name, None)]:
         raise ValueError(
             f"leave {' and '.join(given)} out of the TrainingArguments: the posterior is set by "
@@ -38,6 +40,25 @@ def prepare_trainer(trainer: Any, sampler: MinibatchSampler) -> None:
     args.max_grad_norm = 0.0
     if args.lr_scheduler_type == "linear":
         args.lr_scheduler_type = type(args.lr_scheduler_type)("constant_with_warmup")
+    if sampler.is_tuning:
+        trainer.lr_scheduler = _Unscheduled(sampler)
+
+
+class _Unscheduled:
+    """A Trainer with no scheduler makes one, which would overwrite the tuned `lr`."""
+
+    def __init__(self, sampler: MinibatchSampler) -> None:
+        self._sampler = sampler
+
+    def get_last_lr(self) -> list[float]:
+        return [group["lr"] for group in self._sampler.param_groups]
+
+    def step(self) -> None: ...
+
+    def state_dict(self) -> dict[str, Any]:
+        return {}
+
+    def load_state_dict(self, saved: dict[str, Any]) -> None: ...
 
 
 class _Loss:
