@@ -1,6 +1,6 @@
 """The parameters of one group that share a device and a dtype, bound to a back end."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -126,16 +126,17 @@ class Block:
             pull if gradient is None else pull.add_(gradient.detach()) for pull, gradient in pairs
         ]
 
-    def forces(self) -> list[Tensor]:
-        """∇U/N in full, as new tensors."""
-        forces = []
+    def forces(self, scaled: bool = False) -> Iterator[Tensor]:
+        """∇U/N in full, as new tensors. If `scaled`, times the root of any preconditioner."""
+        scales = self.bundle.operands.scale if scaled else None
         for index, gradient in enumerate(self.gradients()):
             force = self.positions[index] - self._mean
             if self._center:
                 force -= self._center[index]
             force *= self._decay * self._precision[index] if self._precision else self._decay
-            forces.append(force if gradient is None else force.add_(gradient.detach()))
-        return forces
+            if gradient is not None:
+                force += gradient.detach()
+            yield force.mul_(scales[index]) if scales else force
 
     def update(self, rule: Coefficients, step: int) -> None:
         self.bundle.update(Coefficients(*rule[:-2], self._decay, self._mean), step)

@@ -49,6 +49,11 @@ def noise_key(group: Group) -> int:
     return key_for(group["seed"], group["chain"])
 
 
+def tau_of(group: Group) -> float:
+    """The temperature per datum, as in `torchmc.dynamics.langevin`."""
+    return group["temperature"] / group["num_data"]
+
+
 def starting_lr(group: Group) -> float:
     """The `lr` that the user can change. Under a scheduler, the current one follows from it."""
     return float(group.get("initial_lr") or group["lr"])

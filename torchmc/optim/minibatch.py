@@ -14,11 +14,12 @@ from torchmc.errors import SamplingError, SamplingWarning
 from torchmc.optim import replicas, tuner
 from torchmc.optim.block import Block
 from torchmc.optim.clipping import ClippingWatch
-from torchmc.optim.groups import Group, starting_lr
+from torchmc.optim.groups import Group, starting_lr, tau_of
 from torchmc.optim.hot_direction import Picks
+from torchmc.optim.pace import PaceWatch
 from torchmc.optim.plan import Plan, fingerprint
 from torchmc.optim.sampler import USER_FRAME, Options, Sampler
-from torchmc.optim.thermometer import Overheating, Thermometer
+from torchmc.optim.thermometer import AIM, Overheating, Thermometer
 from torchmc.ranks import ALONE
 
 _INSPECTION_INTERVAL = 50
@@ -119,7 +120,7 @@ class MinibatchSampler(Sampler):
         for block, thermometer in zip(plan.blocks, self._thermometers, strict=True):
             group = block.group
             lr = float(group["lr"])
-            rule = self._rule(group, lr, group["temperature"] / group["num_data"])
+            rule = self._rule(group, lr)
             block.update(rule, step)
             thermometer.count(rule, lr)
         self._after_update(plan.blocks, step)
@@ -187,7 +188,7 @@ class MinibatchSampler(Sampler):
         pairs = [pair for b in blocks for pair in zip(b.params, b.positions, strict=True)]
         return {param: shards.spread_like(param, position) for param, position in pairs}
 
-    def _rule(self, group: Group, lr: float, tau: float) -> Coefficients:
+    def _rule(self, group: Group, lr: float) -> Coefficients:
         """The update, from `torchmc.dynamics.langevin`."""
         raise NotImplementedError
 
@@ -209,7 +210,7 @@ class MinibatchSampler(Sampler):
         self._plan: Plan | None = None
         self._thermometers: list[Thermometer] = []
         self._watched: list[list[Picks]] = []
-        self._clipping, self._probation = ClippingWatch(), _PROBATION
+        self._clipping, self._pace, self._probation = ClippingWatch(), PaceWatch(), _PROBATION
 
     def _new_plan(self) -> Plan:
         self._raise_fault(self._plan)
@@ -248,8 +249,8 @@ class MinibatchSampler(Sampler):
         groups = [watched[0].block.group for watched in self._watched]
         lrs = torch.empty(len(groups), dtype=torch.float64, device="cpu")
         for index, (group, watched) in enumerate(zip(groups, self._watched, strict=True)):
-            tau = group["temperature"] / group["num_data"]
-            rule = self._rule(group, 1.0, tau)
+            tau = tau_of(group)
+            rule = self._rule(group, 1.0)
             reading = tuner.read(watched, rule)
             lrs[index] = group["tuner"].advance(reading, rule, tau, step, self.warmup, len(groups))
         self.replicas.broadcast(lrs)  # Machines of different kinds round differently.
@@ -307,6 +308,14 @@ class MinibatchSampler(Sampler):
             if found := thermometer.read():
                 message = self._overheated(found, thermometer.block.group)
                 warnings.warn(message, SamplingWarning, stacklevel=USER_FRAME)
+        blocks = [t.block for t in self._thermometers if t.expects_equilibrium]
+        if factor := self._pace.read(blocks, lambda group: self._rule(group, starting_lr(group))):
+            message = (
+                f"lr is far too small: the weights take over {factor / (2 * AIM):.0f} steps to "
+                "forget where they were, so the draws are too narrow. Try an lr "
+                f"{factor:.1g} times as large, or leave it out, to have it tuned."
+            )
+            warnings.warn(message, SamplingWarning, stacklevel=USER_FRAME)
 
     def _overheated(self, found: Overheating, group: Group) -> str:
         what = "one direction of the weights" if found.param is None else self.describe(found.param)

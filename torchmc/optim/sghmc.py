@@ -13,7 +13,7 @@ from torchmc.backends import normal_like
 from torchmc.backends.bundle import Coefficients
 from torchmc.dynamics import langevin, thermostat
 from torchmc.optim.block import Block
-from torchmc.optim.groups import Group, noise_key
+from torchmc.optim.groups import Group, noise_key, tau_of
 from torchmc.optim.minibatch import MinibatchSampler
 from torchmc.optim.sampler import Options
 
@@ -39,8 +39,8 @@ class SGHMC(MinibatchSampler):
         self._extra_defaults = {"momentum": momentum}
         super().__init__(params, lr, num_data=num_data, warmup=warmup, **options)
 
-    def _rule(self, group: Group, lr: float, tau: float) -> Coefficients:
-        return langevin.underdamped(lr, tau, group["momentum"])
+    def _rule(self, group: Group, lr: float) -> Coefficients:
+        return langevin.underdamped(lr, tau_of(group), group["momentum"])
 
     def _check_group(self, group: Group) -> None:
         group["momentum"] = arguments.real("momentum", group["momentum"], at_least=0, below=1)
@@ -48,7 +48,7 @@ class SGHMC(MinibatchSampler):
     def _bind(self, block: Block, fault: Tensor) -> None:
         def thermal() -> list[Tensor]:
             # Steps count from 1, so step 0 of each stream is free for this.
-            std = math.sqrt(block.group["temperature"] / block.group["num_data"])
+            std = math.sqrt(tau_of(block.group))
             key = noise_key(block.group)
             return normal_like(block.positions, block.streams, key, 0, std, block.offsets)
 
@@ -80,7 +80,7 @@ class SGNHT(SGHMC):
         # The heat of a search for `lr` would wind the friction up.
         for block in blocks if step % thermostat.INTERVAL == 0 and not self.is_tuning else ():
             bundle, group = block.bundle, block.group
-            if tau := group["temperature"] / group["num_data"]:
+            if tau := tau_of(group):
                 energy = block.summed(bundle.kinetic()).div_(tau)
                 adjusted = thermostat.adjusted_friction(
                     bundle.friction, energy, block.sizes, group["momentum"]

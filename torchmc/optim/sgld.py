@@ -10,7 +10,7 @@ from torch import Tensor
 from torchmc.backends.bundle import Coefficients
 from torchmc.dynamics import langevin, preconditioner
 from torchmc.optim.block import Block
-from torchmc.optim.groups import Group
+from torchmc.optim.groups import Group, tau_of
 from torchmc.optim.minibatch import MinibatchSampler
 
 
@@ -23,8 +23,8 @@ class SGLD(MinibatchSampler):
     The arguments are those of `MinibatchSampler`.
     """
 
-    def _rule(self, group: Group, lr: float, tau: float) -> Coefficients:
-        return langevin.overdamped(lr, tau)
+    def _rule(self, group: Group, lr: float) -> Coefficients:
+        return langevin.overdamped(lr, tau_of(group))
 
 
 class PSGLD(SGLD):

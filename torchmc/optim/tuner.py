@@ -105,11 +105,9 @@ def read(watched: Sequence[Picks], rule: Coefficients) -> Reading:
     parts, square = [], 0.0
     for picks in watched:
         block = picks.block
-        forces, position = block.forces(), picks.of(block.positions)
-        scale = torch.ones_like(position)
-        if scales := block.bundle.operands.scale:
-            torch._foreach_mul_(forces, list(scales))
-            scale = picks.of(scales)
+        forces, position = list(block.forces(scaled=True)), picks.of(block.positions)
+        scales = block.bundle.operands.scale
+        scale = picks.of(scales) if scales else torch.ones_like(position)
         norm = torch.stack(torch._foreach_norm(forces)).square().sum()
         square += block.summed(norm).nan_to_num().item()
         rows = picks.joined(torch.stack([picks.of(forces), position, scale]))
