@@ -59,8 +59,8 @@ def test_conjugate_regression_with_two_groups_and_a_change_of_lr(cls, temperatur
 
 def test_the_conjugate_check_catches_noise_that_is_a_tenth_too_large():
     class Loud(torchmc.SGLD):
-        def _rule(self, group, lr, tau):
-            rule = super()._rule(group, lr, tau)
+        def _rule(self, group, lr):
+            rule = super()._rule(group, lr)
             return rule._replace(noise=1.1 * rule.noise)
 
     with pytest.raises(AssertionError):
