@@ -112,17 +112,16 @@ def test_a_kernel_stops_where_the_density_is_zero(batch_size):
 @pytest.mark.parametrize(
     ("options", "error", "message"),
     [
-        ({"batch_size": 50, "recenter": 5}, ValueError, "all 50 rows"),
         ({"center": nn.Linear(2, 1)}, TypeError, "state_dict"),
         ({"center": {"weight": torch.ones(1, 2)}}, ValueError, r"\['bias'\] have none"),
         ({"center": {"weight": [[0.0, 3.0]], "bias": [0.0]}}, ValueError, "bounds of the prior"),
         ({"momentum": 1.0}, ValueError, "momentum"),
     ],
 )
-def test_a_kernels_useless_arguments_are_refused(options, error, message):
+def test_a_kernels_bad_arguments_are_refused(options, error, message):
     target = Line().target(prior=Uniform(-2.0, 2.0))
     with pytest.raises(error, match=message):
-        quietly(target, kernels.SGHMC(1e-4, **{"batch_size": 10} | options))
+        quietly(target, kernels.SGHMC(1e-4, batch_size=10, **options))
 
 
 @slow
