@@ -184,6 +184,7 @@ class MinibatchSampler(Sampler):
     def draw(self) -> dict[Tensor, Tensor]:
         self._raise_fault(self._plan)
         self.expect_equilibrium()
+        self._pace.has_drawn = True
         blocks = self._plan.blocks if self._plan else ()
         pairs = [pair for b in blocks for pair in zip(b.params, b.positions, strict=True)]
         return {param: shards.spread_like(param, position) for param, position in pairs}
@@ -308,7 +309,7 @@ class MinibatchSampler(Sampler):
             if found := thermometer.read():
                 message = self._overheated(found, thermometer.block.group)
                 warnings.warn(message, SamplingWarning, stacklevel=USER_FRAME)
-        blocks = [t.block for t in self._thermometers if t.expects_equilibrium]
+        blocks = [thermometer.block for thermometer in self._thermometers]
         if factor := self._pace.read(blocks, lambda group: self._rule(group, starting_lr(group))):
             message = (
                 f"lr is far too small: the weights take over {factor / (2 * AIM):.0f} steps to "

@@ -20,16 +20,19 @@ _LOOKS = 4
 
 
 class PaceWatch:
-    """While draws are kept, it looks until one step has done enough work: usually, once."""
+    """From the first draw, it looks until one step has done enough work: usually, once.
+
+    A kernel of `sample` takes no draw, and is judged with the others that move its weights.
+    """
 
     def __init__(self) -> None:
         self._works: list[float] = []
-        self._is_done = False
+        self.has_drawn = self._is_done = False
 
     def read(self, blocks: Sequence[Block], rule: Callable[[Group], Coefficients]) -> float | None:
         """The factor by which `lr` could rise, if a warning is due. This waits for the device."""
         warm = [block for block in blocks if block.group["temperature"] and block.group["lr"]]
-        if self._is_done or not warm:
+        if not self.has_drawn or self._is_done or not warm:
             return None
         self._works.append(sum(_square(b) * heat_scale(rule(b.group)) ** 2 for b in warm))
         is_slow = 0 < self._works[-1] < _LEAST_WORK

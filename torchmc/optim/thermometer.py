@@ -72,10 +72,6 @@ class Thermometer:
         self._direction: HotDirection | None = None
         self._direction_excess = 0.0
 
-    @property
-    def expects_equilibrium(self) -> bool:
-        return self._direction is not None
-
     def count(self, rule: Coefficients, lr: float) -> None:
         window = self._window
         if rule.gain and lr:
@@ -147,7 +143,7 @@ class Thermometer:
 
         lr = window.lr / window.steps
         guilty = hot & was_hot
-        if self.excess is not None and not self.expects_equilibrium:
+        if self.excess is not None and not self._direction:
             guilty &= excess * self._lr > _STILL_FALLING * self.excess * lr
         probe = self._probe() if (excess > self._tolerance).any() else None
         due = guilty.any() and not self._travelled(probe, excess)
