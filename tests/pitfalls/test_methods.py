@@ -151,7 +151,7 @@ def test_a_bad_step_is_reported(options, message):
         run(Line().target(), warmup=0, draws=50, compile=False, **options)
 
 
-@each("mams", "mclmc", "slice", "elliptical", "ladder")
+@each("mams", "mclmc", "slice", "elliptical", "ladder", "cycle", "sgld cycle ladder")
 def test_dropout_that_ignores_eval_mode_is_refused(options):
     line = Line()
     line.model.register_forward_hook(lambda _, __, output: F.dropout(output))

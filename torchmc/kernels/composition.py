@@ -31,6 +31,7 @@ class Composite(Kernel):
         self.members = members
         self.exact = all(member.exact for member in members)
         self.uses_gradient = any(member.uses_gradient for member in members)
+        self.compares_densities = any(member.compares_densities for member in members)
 
     def usual_warmup(self, problem: Problem) -> int:
         return max(member.usual_warmup(problem) for member in self.members)

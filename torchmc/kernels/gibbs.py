@@ -48,7 +48,7 @@ class Gibbs(Kernel):
     _: KW_ONLY
     order: Literal["systematic", "random"] = "systematic"
 
-    uses_gradient = False
+    uses_gradient = compares_densities = False
 
     def __post_init__(self) -> None:
         arguments.choice("order", self.order, ORDERS)

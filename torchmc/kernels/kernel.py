@@ -52,6 +52,8 @@ class Kernel(ABC):
 
     exact = True
     uses_gradient = True
+    compares_densities = True
+    """Whether a step rests on the log density of all the data, as a Metropolis test does."""
 
     def on(self, *names: str, repeat: int = 1) -> Kernel:
         """This kernel, `repeat` times over, on the variables that these names or globs match."""

@@ -62,7 +62,7 @@ class _Minibatch(Kernel):
     center: Mapping[str, Any] | None = None
     recenter: int | None = None
 
-    exact = False
+    exact = compares_densities = False
     _optimizer: ClassVar[type[MinibatchSampler]]
 
     def __post_init__(self) -> None:

@@ -10,7 +10,7 @@ from torchmc.diagnostics.health import check_is_due
 from torchmc.dynamics.point import Point
 from torchmc.dynamics.randomness import Randomness
 from torchmc.errors import warn
-from torchmc.kernels.kernel import Kernel, TunedKernel
+from torchmc.kernels.kernel import Kernel
 from torchmc.sampling import states
 from torchmc.targets.audit import audit
 from torchmc.targets.field import MarkovField
@@ -37,7 +37,7 @@ class Chains:
         self.state: Any = kernel.init(target, position, seed=seed, warmup=warmup_steps)
         self.warmup = warmup_for(kernel, target.space, position, warmup_steps, first_step)
         self.steps, self.seed = 0, seed
-        whole_data = kernel.exact or isinstance(kernel, TunedKernel)
+        whole_data = kernel.exact or kernel.compares_densities
         self.tracks_density = whole_data and not isinstance(target.problem, MarkovField)
         self._randomness = Randomness(seed, position.device)
 
