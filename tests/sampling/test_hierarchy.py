@@ -87,7 +87,7 @@ def test_minibatch_kernels_in_a_cycle_never_see_all_the_data(monkeypatch):
 
 @pytest.mark.slow
 def test_a_minibatch_kernel_goes_on_from_where_another_left_it():
-    case, slow = Case(), kernels.SGLD(1e-6, batch_size=8, recenter=3)
+    case, slow = Case(), kernels.SGLD(1e-6, batch_size=8)
     method = kernels.Cycle(kernels.NUTS(), slow)
     case.check(run(case.target(), method, chains=8, warmup=150, draws=600))
 

@@ -50,7 +50,10 @@ class Warmup:
             step *= kernel.step_size or first_step or kernel.first_step_size(self._dim)
         length = getattr(kernel, "steps", None) or _UNTUNED_STEPS
         self.tuning = Tuning(step, metrics.Diagonal(position.new_ones(1, 1)), length)
-        if not isinstance(kernel, TunedKernel) or not steps:
+        if not isinstance(kernel, TunedKernel):
+            return
+        if not steps:
+            _refuse_tuning(kernel)
             return
         self._kernel = kernel
         aim = kernel.target_acceptance or kernel.best_acceptance(self._dim)
@@ -134,6 +137,15 @@ class Warmup:
             self._kernel.success(info),
             time=info.stats["steps"] * step[:, 0],
             step=step.median().item(),
+        )
+
+
+def _refuse_tuning(kernel: TunedKernel) -> None:
+    asks_for_metric = kernel.metric not in ("auto", "identity") or kernel.estimator != "auto"
+    if kernel.target_acceptance or asks_for_metric:
+        raise ValueError(
+            "with warmup=0 nothing is tuned: leave out target_acceptance, metric and estimator, "
+            "or give a warmup"
         )
 
 

@@ -85,6 +85,11 @@ class _Minibatch(Kernel):
 
     def init(self, target: View, position: Tensor, *, seed: int = 0, warmup: int = 0) -> _State:
         space, size = target.space, target.problem.table().size
+        if self.batch_size >= size and (self.center is not None or self.recenter):
+            raise ValueError(
+                f"batch_size={self.batch_size} takes all {size} rows, so there is no noise for "
+                "center or recenter to remove: leave them out"
+            )
         rungs = 1 if target.beta is None else len(target.beta.unique())
         chains = len(position) // rungs
         names = [f"{name} at rung {rung}" for rung in range(rungs - 1) for name in space.names]
