@@ -118,17 +118,6 @@ def refuse_unused_in_loss(param: Tensor, group: Group, describe: Callable[[Tenso
         )
 
 
-def refuse_aliases(params: Iterable[Tensor], describe: Callable[[Tensor], str]) -> None:
-    owners: dict[tuple[torch.device, int], Tensor] = {}
-    for param in params:
-        owner = owners.setdefault((param.device, param.data_ptr()), param)
-        if owner is not param and param.data_ptr():
-            raise ValueError(
-                f"{describe(owner)} and {describe(param)} are two parameters on the same memory, "
-                "which would get its noise and its prior twice. Tie them as `b.weight = a.weight`."
-            )
-
-
 def _distinct(params: Tensor | nn.Module | Iterable[Any]) -> Any:
     if isinstance(params, nn.Module):
         return list(params.named_parameters())

@@ -14,11 +14,11 @@ from torchmc.optim.block import Block
 from torchmc.optim.groups import (
     Group,
     check_parameter,
-    refuse_aliases,
     refuse_unused_in_loss,
     settle_prior,
 )
 from torchmc.ranks import Ranks
+from torchmc.targets.patterns import refuse_aliases
 
 
 def fingerprint(groups: Sequence[Group], state: Mapping[Tensor, Any]) -> list[Any]:

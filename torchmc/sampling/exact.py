@@ -15,7 +15,7 @@ from torchmc.dynamics.point import Point
 from torchmc.errors import SamplingError, SamplingWarning
 from torchmc.kernels.kernel import TunedKernel, Tuning
 from torchmc.optim import replicas
-from torchmc.optim.groups import Group, noise_key, refuse_aliases, settle_prior, starting_lr
+from torchmc.optim.groups import Group, noise_key, settle_prior, starting_lr
 from torchmc.optim.plan import fingerprint
 from torchmc.optim.sampler import USER_FRAME, Options, Sampler
 from torchmc.optim.tuner import NO_SCHEDULE
@@ -24,6 +24,7 @@ from torchmc.sampling.chains import Chains
 from torchmc.sampling.closures import Closure, ClosureProblem
 from torchmc.sampling.monitor import Monitor
 from torchmc.sampling.starts import check_start
+from torchmc.targets.patterns import refuse_aliases
 from torchmc.targets.space import Values
 from torchmc.targets.target import Target
 

@@ -1,9 +1,10 @@
 """Picks variables, a model's parameters and their priors by glob patterns."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from fnmatch import fnmatchcase
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 from torch.distributions import Distribution
 
@@ -18,7 +19,20 @@ def chosen_parameters(model: nn.Module, patterns: str | Iterable[str] | None) ->
         raise ValueError("there is nothing to sample: no parameter has requires_grad=True")
     if odd := [name for name, param in chosen.items() if not param.is_floating_point()]:
         raise TypeError(f"only real floating-point parameters can be sampled, and {odd} are not")
+    names = {param: f"parameter {name!r}" for name, param in chosen.items() if param.numel()}
+    refuse_aliases(names, names.__getitem__)
     return chosen
+
+
+def refuse_aliases(params: Iterable[Tensor], describe: Callable[[Tensor], str]) -> None:
+    owners: dict[tuple[torch.device, int], Tensor] = {}
+    for param in params:
+        owner = owners.setdefault((param.device, param.data_ptr()), param)
+        if owner is not param and param.data_ptr():
+            raise ValueError(
+                f"{describe(owner)} and {describe(param)} are two parameters on the same memory, "
+                "which would get its noise and its prior twice. Tie them as `b.weight = a.weight`."
+            )
 
 
 def assigned_priors(prior: Any, names: list[str], kind: str = "prior") -> dict[str, Distribution]:
