@@ -135,7 +135,7 @@ def test_a_bounded_prior_gets_its_jacobian():
 
 
 @slow
-@pytest.mark.parametrize("cls", [kernels.PSGLD, kernels.SGHMC])
+@pytest.mark.parametrize("cls", [kernels.PSGLD, kernels.SGHMC, kernels.SGNHT])
 def test_on_a_ladder_lr_is_tuned_for_the_coldest_rung(cls):
     draws = quietly(regression(), cls(batch_size=10), rungs=4, chains=500, warmup=400, draws=1)
     assert_gaussian(draws["weight"][:, 0, 0], MEAN, VARIANCE, bias=0.15)

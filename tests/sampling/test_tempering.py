@@ -128,8 +128,3 @@ def test_too_few_rungs_are_reported():
 def test_bad_arguments(options, message):
     with pytest.raises(ValueError, match=message):
         run(standard(), **options)
-
-
-def test_a_shared_thermostat_is_refused():
-    with pytest.raises(ValueError, match="use SGHMC"):
-        run(Line().target(), kernels.SGNHT(0.01, batch_size=10), rungs=4)

@@ -212,8 +212,3 @@ class SGNHT(SGHMC):
     """`torchmc.SGNHT`, for many chains, which share each tensor's thermostat."""
 
     _optimizer = sghmc.SGNHT
-
-    def init(self, target: View, position: Tensor, *, seed: int = 0, warmup: int = 0) -> _State:
-        if target.beta is not None:
-            raise ValueError("SGNHT's one thermostat cannot suit every rung: use SGHMC")
-        return super().init(target, position, seed=seed, warmup=warmup)
