@@ -47,4 +47,4 @@ def test_a_step_does_not_wait_for_the_gpu(cls):
             sampler.step()
         finally:
             torch.cuda.set_sync_debug_mode("default")
-    assert sampler.steps == 20
+    assert sampler.steps_taken == 20

@@ -124,7 +124,7 @@ def job_nan_at_proposal(rank, size, folder):
 
     def closure():
         loss = loss_of(model, rank, size)
-        return loss * torch.nan if rank and sampler.steps == 3 else loss
+        return loss * torch.nan if rank and sampler.steps_taken == 3 else loss
 
     for _ in range(3):
         sampler.step(closure)

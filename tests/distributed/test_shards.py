@@ -48,7 +48,7 @@ def backward(model, rank, size):
 
 
 def run(model, sampler, rank, size, until):
-    while sampler.steps < until:
+    while sampler.steps_taken < until:
         backward(model, rank, size)
         sampler.step()
 

@@ -55,7 +55,7 @@ def test_a_scheduler_cannot_undo_the_tuning(cls):
         advance(model, sampler, 1)
     tuned = sampler.param_groups[0]["lr"]
     advance(model, sampler, 2, LambdaLR(sampler, lambda _: 0.5))
-    assert (sampler.steps, sampler.param_groups[0]["lr"]) == (5, tuned / 2)
+    assert (sampler.steps_taken, sampler.param_groups[0]["lr"]) == (5, tuned / 2)
 
 
 def test_the_advice_under_a_scheduler_is_a_starting_lr(cls):

@@ -25,7 +25,7 @@ def test_a_grad_scaler_changes_nothing_and_its_skipped_steps_are_not_recorded(de
         model = network().to(device)
         sampler = build(torchmc.SGHMC, model)
         draws, skipped = torchmc.record(model, sampler, burn_in=0, thin=1), -20
-        while sampler.steps < 20:
+        while sampler.steps_taken < 20:
             sampler.zero_grad()
             with torch.autocast(device.type, torch.float16):
                 loss = F.cross_entropy(model(X.to(device)), Y.to(device))

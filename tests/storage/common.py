@@ -31,7 +31,7 @@ class Loop:
         return loss
 
     def until(self, step):
-        while self.sampler.steps < step:
+        while self.sampler.steps_taken < step:
             self.sampler.step(self.closure)
             self.scheduler.step()
         return self

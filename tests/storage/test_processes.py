@@ -37,7 +37,7 @@ def recording(path=None):
     loop = Loop(path, torchmc.PSGLD, warmup=200, lr=1e-5)
     if path and (saved := path.with_name("saved")).exists():
         loop.load(saved)
-    for step in range(loop.sampler.steps + 13, 6000, 13):
+    for step in range(loop.sampler.steps_taken + 13, 6000, 13):
         loop.until(step)
         if path:
             loop.save(saved.with_name("staged"))

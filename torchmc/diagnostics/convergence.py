@@ -18,14 +18,20 @@ from torchmc.tensors import as_tensor, widened, working_dtype
 
 
 def rhat(x: Any, *, discrete: bool = False) -> Tensor:
-    """Rank-normalised split R-hat: the worse of the values' own and of their spread's."""
+    """Rank-normalised split R-hat: the worse of the values' own and of their spread's.
+
+    `x` is [chains, draws, ...]. A chain that never moved gives infinity, unless `discrete`.
+    """
     return by_column(_rank_rhat, x, stuck=None if discrete else math.inf)
 
 
 def ess(
     x: Any, method: Literal["bulk", "tail", "mean"] = "bulk", *, discrete: bool = False
 ) -> Tensor:
-    """The effective sample size: of the ranks, of the 5% and 95% quantiles, or of the mean."""
+    """The effective sample size: of the ranks, of the 5% and 95% quantiles, or of the mean.
+
+    `x` is [chains, draws, ...]. A chain that never moved gives 0, unless `discrete`.
+    """
     methods = {"bulk": _bulk_ess, "tail": _tail_ess, "mean": _mean_ess}
     return by_column(
         methods[arguments.choice("method", method, methods)], x, stuck=None if discrete else 0.0
@@ -33,7 +39,7 @@ def ess(
 
 
 def mcse(x: Any, *, discrete: bool = False) -> Tensor:
-    """The Monte Carlo standard error of the mean."""
+    """The Monte Carlo standard error of the mean. The arguments are those of `ess`."""
     return by_column(
         lambda c: c.flatten(1).std(1) / _mean_ess(c).sqrt(), x, stuck=None if discrete else math.inf
     )

@@ -48,12 +48,14 @@ class _State(NamedTuple):
 
 @dataclass(frozen=True)
 class _Minibatch(Kernel):
-    """Args:
-    lr: as for the optimizer of the same name. Left out, it is tuned in the warm-up.
-    batch_size: the rows in a minibatch.
-    center: values by name, such as a trained model's `state_dict()`, for control variates. The
-        gradient is then the full one at the center, plus the minibatch's change from there.
-    recenter: move the center to each chain's position every so many steps, as SVRG does.
+    """A minibatch optimizer, on many chains at once.
+
+    Args:
+        lr: as for the optimizer of the same name. Left out, it is tuned in the warm-up.
+        batch_size: the rows in a minibatch.
+        center: values by name, such as a trained model's `state_dict()`, for control variates. The
+            gradient is then the full one at the center, plus the minibatch's change from there.
+        recenter: move the center to each chain's position every so many steps, as SVRG does.
     """
 
     lr: float | None = None
@@ -125,12 +127,12 @@ class _Minibatch(Kernel):
         self, target: View, state: _State, tuning: Tuning, randomness: Randomness
     ) -> tuple[_State, Info]:
         position, sampler, center, warmup = state
-        if self.recenter and sampler.steps and sampler.steps % self.recenter == 0:
+        if self.recenter and sampler.steps_taken and sampler.steps_taken % self.recenter == 0:
             center = _Center.at(target, position)
         parts, moved = sampler.sampled, torch.empty_like(position)
         gradient, value = self._loss_gradient(target, position, center, randomness)
         # Where the model raised or failed a check, the gradient is finite and means nothing.
-        gradient = gradient.where(value.isfinite().unsqueeze(-1), torch.nan)
+        gradient[:, 0].masked_fill_(~value.isfinite(), torch.nan)
         for part, piece in zip(parts, _pieces(gradient, target.space, len(parts[0])), strict=True):
             part.grad = piece
         try:
@@ -142,7 +144,7 @@ class _Minibatch(Kernel):
                     "kernel cannot reject. A weight with bounds needs a prior with those bounds."
                 )
             raise
-        if sampler.steps > warmup:
+        if sampler.steps_taken > warmup:
             sampler.expect_equilibrium(jumps=target.beta is not None)
         with torch.no_grad():
             torch._foreach_copy_(_pieces(moved, target.space, len(parts[0])), parts)
@@ -202,6 +204,10 @@ class SGHMC(_Minibatch):
     momentum: float = 0.9
 
     _optimizer = sghmc.SGHMC
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        arguments.real("momentum", self.momentum, at_least=0, below=1)
 
     def _options(self, warmup: int) -> dict[str, Any]:
         return super()._options(warmup) | {"momentum": self.momentum}

@@ -18,8 +18,8 @@ from torchmc.tensors import as_tensor, broadcast, full_precision, widened, worki
 class RBM(nn.Module):
     """Binary hidden units h and visible units v, with p ∝ exp(−E).
 
-    Bernoulli: E = −visible_bias·v − hidden_bias·h − h·weight·v.
-    Gaussian: E = |u − visible_bias|²/2 − hidden_bias·h − h·weight·u, with u = v / std.
+        Bernoulli: E = −visible_bias·v − hidden_bias·h − h·weight·v.
+        Gaussian: E = |u − visible_bias|²/2 − hidden_bias·h − h·weight·u, with u = v / std.
 
     Each method takes `v` as [..., n_visible], or as images of that many pixels. `seed` fixes a
     method's draws; None takes one from torch's global generator.

@@ -4,7 +4,6 @@ The user's checkpoint is usually older than the latest commit. The steps between
 taken a second time, and passed over.
 """
 
-import warnings
 import weakref
 from dataclasses import asdict, dataclass
 from typing import Any, NoReturn
@@ -16,6 +15,7 @@ from torch import Tensor, nn
 from torchmc import ranks, shards
 from torchmc.draws.snapshots import Snapshot, mark
 from torchmc.draws.stores import Stacked
+from torchmc.errors import warn
 from torchmc.optim.checkpoint import prior_of
 from torchmc.optim.groups import noise_key
 from torchmc.optim.recorder import Recorder
@@ -72,7 +72,7 @@ class DiskRecorder(Recorder):
     def __call__(self, sampler: Any, *_: Any) -> None:
         if self._refusal:
             raise self._refusal
-        step, steps = sampler.steps, self._steps
+        step, steps = sampler.steps_taken, self._steps
         if step and not self._has_begun:
             steps = self._begin(sampler)
         if step > steps.seen:
@@ -98,20 +98,23 @@ class DiskRecorder(Recorder):
                 saved = self.store.open(self._identity, settings)
         self._identity = self._identity | settings
         self._first_look.remove()
-        self._has_begun, self._is_restart = True, sampler.steps == 1
+        self._has_begun, self._is_restart = True, sampler.steps_taken == 1
         if not (saved := team.exchange(saved)[0]):
             return self._steps
         steps = self._steps = _Steps(**saved["steps"])
         self._passed_over = saved["passed_over"]
         self._tally.load_state_dict(saved["tally"], sampler.sampled[0].device)
-        if sampler.steps == steps.seen + 1 and saved["weights"] not in (None, self._first_weights):
+        if sampler.steps_taken == steps.seen + 1 and saved["weights"] not in (
+            None,
+            self._first_weights,
+        ):
             self._refuse("weights, which are not those of the checkpoint")
-        if steps.last_draw and sampler.steps > steps.seen + self._thin:
+        if steps.last_draw and sampler.steps_taken > steps.seen + self._thin:
             message = (
                 f"{self.store.folder} was recorded up to step {steps.seen}, and the sampler goes "
-                f"on from step {sampler.steps}. The draws between are missing."
+                f"on from step {sampler.steps_taken}. The draws between are missing."
             )
-            warnings.warn(message, stacklevel=2)
+            warn(message, UserWarning)
         return steps
 
     def _draw(self, sampler: Sampler, weight: float) -> None:
@@ -119,8 +122,8 @@ class DiskRecorder(Recorder):
         if self._constants is None:
             self._constants = self._settled_constants(sampler, snapshot)
         steps = self._steps
-        steps.seen = steps.last_draw = sampler.steps
-        steps.first_draw = steps.first_draw or sampler.steps
+        steps.seen = steps.last_draw = sampler.steps_taken
+        steps.first_draw = steps.first_draw or sampler.steps_taken
         if sampler.replicas.rank:
             return
         values = {
@@ -152,18 +155,19 @@ class DiskRecorder(Recorder):
         snapshot, _ = self._take(sampler)
         if sampler.replicas.rank:
             return
-        is_first = sampler.steps == self._steps.first_draw
+        is_first = sampler.steps_taken == self._steps.first_draw
         stored = self.store.first() if is_first else self.store.last()
         if all(_is_close(value, snapshot.get(name, value)) for name, value in stored.items()):
             return
         if self._is_restart:
             self._refuse("data, lr or first weights")
         message = (
-            f"step {sampler.steps} did not repeat the draw in {self.store.folder}, which is kept. "
+            f"step {sampler.steps_taken} did not repeat the draw in {self.store.folder}, "
+            "which is kept. "
             "If only the order of the batches differs, the draws are still of the posterior. If "
             "the data or the loss does, stop and use a new path."
         )
-        warnings.warn(message, stacklevel=2)
+        warn(message, UserWarning)
 
     def _refuse(self, difference: str) -> NoReturn:
         self._refusal = manifest.another_run(self.store.folder, difference)
@@ -171,7 +175,7 @@ class DiskRecorder(Recorder):
 
     def _before_checkpoint(self, sampler: Any) -> None:
         """A checkpoint must never be ahead of the store, or the draws between would be lost."""
-        is_news = self._has_begun and sampler.steps == self._steps.seen and not self._refusal
+        is_news = self._has_begun and sampler.steps_taken == self._steps.seen and not self._refusal
         if is_news and not sampler.replicas.rank:
             self.store.add(None, self._state(_weights_of(sampler)), self._identity)
             self.store.flush()

@@ -1,6 +1,5 @@
 """What SGLD, PSGLD, SGHMC and SGNHT share: everything but the update rule."""
 
-import warnings
 from collections.abc import Callable, Sequence
 from typing import Any, Unpack
 
@@ -10,7 +9,7 @@ from torch.optim.optimizer import ParamsT
 
 from torchmc import arguments, shards
 from torchmc.backends.bundle import Coefficients
-from torchmc.errors import SamplingError, SamplingWarning
+from torchmc.errors import SamplingError, warn
 from torchmc.optim import replicas, tuner
 from torchmc.optim.block import Block
 from torchmc.optim.clipping import ClippingWatch
@@ -18,7 +17,7 @@ from torchmc.optim.groups import Group, starting_lr, tau_of
 from torchmc.optim.hot_direction import Picks
 from torchmc.optim.pace import PaceWatch
 from torchmc.optim.plan import Plan, fingerprint
-from torchmc.optim.sampler import USER_FRAME, Options, Sampler
+from torchmc.optim.sampler import Options, Sampler
 from torchmc.optim.thermometer import AIM, Overheating, Thermometer
 from torchmc.ranks import ALONE
 
@@ -131,7 +130,7 @@ class MinibatchSampler(Sampler):
             copies = [x for block in plan.blocks if not block.is_sharded for x in block.positions]
             replicas.require_alike(self.replicas, copies)
         if plan.on_host:
-            self._report_clipping(USER_FRAME)
+            self._report_clipping()
         if is_tuning and step == self.warmup:
             self._end_tuning()
         if step % _INSPECTION_INTERVAL == 0:
@@ -143,7 +142,7 @@ class MinibatchSampler(Sampler):
         if given.get("lr", 0.0) is not None:
             super().add_param_group(param_group)
             return
-        if self._is_built and (self.steps or not self.is_tuning):
+        if self._is_built and (self.steps_taken or not self.is_tuning):
             raise ValueError("a group that is added now misses the tuning: give it an lr")
         tuner.require_temperature(given["temperature"])
         super().add_param_group(param_group | {"lr": tuner.FIRST_LR})
@@ -223,7 +222,7 @@ class MinibatchSampler(Sampler):
             message = (
                 "no parameter has a gradient, so all follow their prior: call backward() first"
             )
-            warnings.warn(message, SamplingWarning, stacklevel=USER_FRAME)
+            warn(message)
         for block in plan.blocks:
             if block.group.get("tuner") and not self.is_tuning:
                 raise SamplingError(
@@ -267,7 +266,7 @@ class MinibatchSampler(Sampler):
             message = message or tuner.verdict(group["tuner"], watched, self.warmup, self.describe)
             group["tuner"] = None
         if message:
-            warnings.warn(message, SamplingWarning, stacklevel=USER_FRAME)
+            warn(message)
 
     def _ranks_may_differ(self, plan: Plan, step: int) -> bool:
         """In their faults. Replicas that have stayed alike share gradients, and so share a NaN."""
@@ -285,14 +284,14 @@ class MinibatchSampler(Sampler):
         self._forget()
         return True
 
-    def _report_clipping(self, stacklevel: int) -> None:
+    def _report_clipping(self) -> None:
         if norm := self._clipping.read():
             message = (
                 f"the gradient's norm is pinned at {norm:.3g}, so it is clipped. That weakens "
                 "the data's pull, and the draws are not of the posterior. Turn clipping off and "
                 "lower lr; for a transformers Trainer, call torchmc.prepare_trainer."
             )
-            warnings.warn(message, SamplingWarning, stacklevel=stacklevel)
+            warn(message)
 
     def _raise_fault(self, plan: Plan | None) -> None:
         if plan and (fault := plan.take_fault()):
@@ -304,11 +303,11 @@ class MinibatchSampler(Sampler):
 
     def _inspect(self) -> None:
         self._raise_fault(self._plan)
-        self._report_clipping(USER_FRAME + 1)
+        self._report_clipping()
         for thermometer in () if self.is_tuning else self._thermometers:
             if found := thermometer.read():
                 message = self._overheated(found, thermometer.block.group)
-                warnings.warn(message, SamplingWarning, stacklevel=USER_FRAME)
+                warn(message)
         blocks = [thermometer.block for thermometer in self._thermometers]
         if factor := self._pace.read(blocks, lambda group: self._rule(group, starting_lr(group))):
             message = (
@@ -316,7 +315,7 @@ class MinibatchSampler(Sampler):
                 "forget where they were, so the draws are too narrow. Try an lr "
                 f"{factor:.1g} times as large, or leave it out, to have it tuned."
             )
-            warnings.warn(message, SamplingWarning, stacklevel=USER_FRAME)
+            warn(message)
 
     def _overheated(self, found: Overheating, group: Group) -> str:
         what = "one direction of the weights" if found.param is None else self.describe(found.param)

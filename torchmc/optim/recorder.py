@@ -6,7 +6,8 @@ from typing import Any
 from torch import nn
 
 from torchmc.draws.origin import Origin
-from torchmc.draws.snapshots import Snapshot, Snapshots, check_room
+from torchmc.draws.room import check_room
+from torchmc.draws.snapshots import Snapshot, Snapshots
 from torchmc.draws.stores import Recording, Store
 from torchmc.draws.tally import Tally
 from torchmc.optim.checkpoint import prior_of
@@ -29,7 +30,7 @@ class Recorder(ABC):
         self._passed_over = 0
 
     def __call__(self, sampler: Any, *_: Any) -> None:
-        steps = sampler.steps - sampler.warmup - self._burn_in
+        steps = sampler.steps_taken - sampler.warmup - self._burn_in
         if steps <= 0:
             return
         if (stats := sampler.transition()) and not sampler.replicas.rank:

@@ -15,9 +15,6 @@ from torchmc.targets import priors
 from torchmc.tensors import working_dtype
 from torchmc.wrappers import bare_model
 
-USER_FRAME = 6
-"""From a helper of `step`, past torch's wrappers, to the line that called it."""
-
 
 class Options(TypedDict, total=False):
     """The optional arguments of `Sampler`, which every sampler takes."""
@@ -100,7 +97,7 @@ class Sampler(Optimizer):
             self.defaults["prior"] = priors.elementwise(prior, self._takes_bounded_priors)
 
     @property
-    def steps(self) -> int:
+    def steps_taken(self) -> int:
         """The number of steps taken, warm-up included."""
         return self.param_groups[0]["step"]
 
@@ -112,7 +109,7 @@ class Sampler(Optimizer):
     @property
     def is_tuning(self) -> bool:
         """Whether the next step is one of a warm-up that tunes `lr`."""
-        return self.steps < self.warmup
+        return self.steps_taken < self.warmup
 
     @property
     def sampled(self) -> list[Tensor]:

@@ -21,9 +21,13 @@ from torchmc.optim.sampler import Options
 class SGHMC(MinibatchSampler):
     """Stochastic gradient Hamiltonian Monte Carlo (Chen et al. 2014), in the BAOA splitting.
 
-    `torchmc.dynamics.langevin.underdamped` states the update. `momentum` is the share of the
-    velocity that survives a step; at temperature 0 this is `torch.optim.SGD` with that momentum.
-    The other arguments are those of `MinibatchSampler`.
+    With h = sqrt(2·lr / (num_data·(1 + momentum))), a step is
+
+        v ← v − h·∇U;  θ ← θ + h·v/2
+        v ← momentum·v + sqrt((1 − momentum²)·temperature)·ξ;  θ ← θ + h·v/2
+
+    At temperature 0 this is `torch.optim.SGD` with that momentum. The other arguments are those of
+    `MinibatchSampler`.
     """
 
     def __init__(

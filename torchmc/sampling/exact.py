@@ -1,6 +1,5 @@
 """What the MALA, HMC and NUTS optimizers share: one chain of a kernel, on a closure."""
 
-import warnings
 from collections.abc import Sequence
 from typing import Any, Unpack
 
@@ -12,12 +11,12 @@ from torch.utils._pytree import tree_map_only
 from torchmc import arguments
 from torchmc.dynamics.metrics import Diagonal
 from torchmc.dynamics.point import Point
-from torchmc.errors import SamplingError, SamplingWarning
+from torchmc.errors import SamplingError, warn
 from torchmc.kernels.kernel import TunedKernel, Tuning
 from torchmc.optim import replicas
 from torchmc.optim.groups import Group, noise_key, settle_prior, starting_lr
 from torchmc.optim.plan import fingerprint
-from torchmc.optim.sampler import USER_FRAME, Options, Sampler
+from torchmc.optim.sampler import Options, Sampler
 from torchmc.optim.tuner import NO_SCHEDULE
 from torchmc.sampling import slips
 from torchmc.sampling.chains import Chains
@@ -35,7 +34,7 @@ class ExactSampler(Sampler):
     """A sampler with a Metropolis test, whose draws have no bias from the step size.
 
     Args:
-        lr: stands for the leapfrog step h, as lr = num_data·h²/2. Left out, it is tuned.
+        lr: stands for the leapfrog step h, as num_data·h²/(2·temperature). Left out, it is tuned.
         warmup: the first steps, which tune `lr` and a metric, and are not recorded. The default is
             500 without `lr`, and 0 with it.
         target_acceptance: the mean acceptance probability that the warm-up aims at.
@@ -103,11 +102,11 @@ class ExactSampler(Sampler):
         buffers = self._module.buffers() if self._module is not None else ()
         problem.buffers = [(buffer, buffer.clone()) for buffer in buffers]
         values = problem.copies()
-        if self.replicas.size > 1 and (not self._chains or replicas.check_is_due(self.steps)):
+        if self.replicas.size > 1 and (not self._chains or replicas.check_is_due(self.steps_taken)):
             replicas.require_alike(self.replicas, list(values.values()))
         strays = self._strays(values)
         for precisions in problem.precisions.values():
-            precisions.redraw(self.steps + 1)
+            precisions.redraw(self.steps_taken + 1)
             self.refresh()
         try:
             with torch.no_grad():
@@ -226,7 +225,7 @@ class ExactSampler(Sampler):
         target, position = Target(problem, chains=1), problem.start()[0]
         values = problem.copies()
         start = self._checked_start(target, position)
-        if not self.steps:
+        if not self.steps_taken:
             slips.check_gradient_scale(target, start)
         problem.load(values)
         chains = Chains(
@@ -237,7 +236,7 @@ class ExactSampler(Sampler):
             self.warmup,
             self._step_size(group),
         )
-        chains.steps = self.steps
+        chains.steps = self.steps_taken
         saved = tree_map_only(Tensor, lambda t: t.to(position.device), group.get("progress"))
         if saved and saved["position"].shape == chains.state.position.shape:
             chains.warmup.load_state_dict(saved["warmup"])
@@ -281,4 +280,4 @@ class ExactSampler(Sampler):
         lr = None if self.warmup else starting_lr(self.param_groups[0])
         dtype, error = self._problem.coarsest, chains.target.autograd.last_error
         for fault in self._monitor.observe(self._stats, chains.state, dtype, lr, error):
-            warnings.warn(fault, SamplingWarning, stacklevel=USER_FRAME)
+            warn(fault)

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from torchmc.draws.snapshots import check_room
+from torchmc.draws.room import check_room
 from torchmc.draws.stores import Stacked, Store, appended
 from torchmc.sampling.chains import Chains
 from torchmc.sampling.collector import Collector

@@ -1,14 +1,12 @@
 """Ways in which a training stack bends a closure, and which a Metropolis test would not show."""
 
-import warnings
 from collections.abc import Sequence
 
 import torch
 from torch import Tensor
 
 from torchmc.dynamics.point import Point
-from torchmc.errors import SamplingError, SamplingWarning
-from torchmc.optim.sampler import USER_FRAME
+from torchmc.errors import SamplingError, warn
 from torchmc.sampling.closures import ClosureProblem
 from torchmc.targets.space import Values
 from torchmc.targets.target import Target
@@ -53,7 +51,7 @@ def check_strays(problem: ClosureProblem, values: Values, strays: Sequence[Tenso
             "If it is of other batches, as under accumulate_grad_batches, the draws are of the "
             "closure's batch alone. Have the closure cover all the data, or call zero_grad() first."
         )
-        warnings.warn(message, SamplingWarning, stacklevel=USER_FRAME)
+        warn(message)
 
 
 def _is_close(stray: Tensor, own: Tensor | None) -> bool:

@@ -1,13 +1,13 @@
 """From a path to `Draws`."""
 
 import os
-import warnings
 from pathlib import Path
 
 from torch import nn
 
 from torchmc.draws.draws import Draws
 from torchmc.draws.joined import joined
+from torchmc.errors import warn
 from torchmc.storage import manifest
 from torchmc.storage.spool import flush_within
 from torchmc.storage.stored import Stored
@@ -29,13 +29,13 @@ def load(path: str | os.PathLike[str], model: nn.Module | Posterior | None = Non
             f"the parts of {root} have {lengths} draws, so they are cut to the shortest that has "
             "any. Each can also be loaded by itself."
         )
-        warnings.warn(message, stacklevel=2)
+        warn(message, UserWarning)
     settings = stores[0].manifest.identity
     if (
         len(stores) < (parts := min(settings.get("ranks", 1), settings.get("chains", 1)))
         and stores[0].folder != root
     ):
-        warnings.warn(f"{root} has {len(stores)} of its {parts} parts", stacklevel=2)
+        warn(f"{root} has {len(stores)} of its {parts} parts", UserWarning)
     begun = [store for store in stores if store.shape[1]]
     draws = Draws(joined(begun) if begun else stores[0])
     return draws if model is None else draws.using(model)
