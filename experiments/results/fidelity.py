@@ -26,10 +26,10 @@ _STEPS_A_PASS = _ROWS // _BATCH
 _PASSES = [500, 2000, 8000]
 """The budgets: gradients on all the data for each chain, the warm-up included."""
 _MOST_IN_A_LOOP = 2000
-"""The loop runs its chains one after another, and is spared the largest budget."""
+"""A training loop spends all the chains' budget in turn, and is spared the largest."""
 _LENGTH, _TRAINED_START = 16, 300
 _REFERENCE_TRANSITIONS, _REFERENCE_LENGTH = 1000, 100
-_KEPT = 250
+_KEPT, _SGD_LR = 250, 0.3
 
 
 class Digits(NamedTuple):
@@ -84,7 +84,7 @@ def _draws(kernel: kernels.Kernel, data: Digits, transitions: int, seed: int) ->
 
 
 def _full_batch(kind: type[kernels.HMC], data: Digits, passes: int, seed: int) -> Tensor:
-    """The training of the starts is paid for."""
+    """The starts take five steps of Adam for each transition of warm-up, and 300 at most."""
     transitions = max(round(passes / (_LENGTH + 2.5)), (passes - _TRAINED_START) // _LENGTH)
     return _draws(kind(steps=_LENGTH), data, transitions, seed).predictive(data.x_test).probs
 
@@ -94,14 +94,22 @@ def _minibatch(kernel: kernels.Kernel, data: Digits, passes: int, seed: int) -> 
 
 
 def _looped(recipe: Recipe, data: Digits, passes: int, seed: int) -> Tensor:
-    job = Job(_network, data.x, data.y, _BATCH, _CHAINS * passes * _STEPS_A_PASS)
+    job = Job(_network, data.x, data.y, _BATCH, _CHAINS * passes * _STEPS_A_PASS, _CHAINS * _KEPT)
     return fit(job, recipe, data.x_test, seed).probs
 
 
+def _cyclical(data: Digits, passes: int, seed: int) -> Tensor:
+    recipe = Recipe("SGHMC", _SGD_LR, 1.0, schedule="cosine", exploration=0.8)
+    return _looped(recipe._replace(cycles=_trainings(passes)), data, passes, seed)
+
+
 def _ensemble(data: Digits, passes: int, seed: int) -> Tensor:
-    """Each member has 125 passes."""
-    members = max(1, _CHAINS * passes // 125)
-    return _looped(Recipe("SGD", 0.3, 1.0, chains=members), data, passes, seed)
+    return _looped(Recipe("SGD", _SGD_LR, 1.0, chains=_trainings(passes)), data, passes, seed)
+
+
+def _trainings(passes: int) -> int:
+    """The members or cycles that all the chains' budget buys, at 125 passes each."""
+    return max(1, _CHAINS * passes // 125)
 
 
 _SAMPLED: dict[str, Method] = {
@@ -112,14 +120,9 @@ _SAMPLED: dict[str, Method] = {
     "PSGLD, tuned lr": partial(_minibatch, kernels.PSGLD(batch_size=_BATCH)),
     "SGHMC, tuned lr": partial(_minibatch, kernels.SGHMC(batch_size=_BATCH)),
     "SGNHT, tuned lr": partial(_minibatch, kernels.SGNHT(batch_size=_BATCH)),
-    "SGHMC, SGD's lr": partial(_minibatch, kernels.SGHMC(0.3, batch_size=_BATCH)),
+    "SGHMC, SGD's lr": partial(_minibatch, kernels.SGHMC(_SGD_LR, batch_size=_BATCH)),
 }
-_LOOPED: dict[str, Method] = {
-    "Cyclical SGHMC": partial(
-        _looped, Recipe("SGHMC", 0.3, 1.0, schedule="cosine", cycles=100, exploration=0.8)
-    ),
-    "Deep ensemble": _ensemble,
-}
+_LOOPED: dict[str, Method] = {"Cyclical SGHMC": _cyclical, "Deep ensemble": _ensemble}
 
 
 def run(quick: bool, seed: int, device: torch.device) -> dict[str, Figure]:

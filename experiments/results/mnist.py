@@ -20,6 +20,8 @@ from experiments.results.training import Fit, Job, Recipe, fit
 from torchmc import diagnostics
 
 _HELD_OUT, _SEEDS = 10_000, 4
+_BLOWN_UP = 2.2
+"""An NLL near that of guessing."""
 _TEMPERATURES = [1.0, 0.3, 0.1, 0.01]
 _LADDERS: dict[str, list[Any]] = {
     "lr": [0.01, 0.02, 0.05, 0.1, 0.2, 0.5, 1, 2, 5, 10, 20],
@@ -97,6 +99,15 @@ class Study:
                     break
         return recipe
 
+    def at(self, recipe: Recipe, temperature: float) -> Recipe:
+        """With a lower `lr`, if the run would else learn nothing."""
+        ladder = _LADDERS["lr"]
+        for lr in ladder[ladder.index(recipe.lr) :: -1]:
+            recipe = recipe._replace(lr=lr, temperature=temperature)
+            if self.validation_loss(recipe) < _BLOWN_UP:
+                break
+        return recipe
+
     def scores(self, probs: Tensor) -> list[float]:
         """Those of `_SCORES`. The entropy of a prediction tells a foreign image from a digit."""
         (_, test, _), y = probs.split(self._part), self._y[1]
@@ -137,7 +148,7 @@ def _tuned(study: Study, first_lr: float) -> dict[str, Recipe]:
 
 def _swept(study: Study, samplers: dict[str, Recipe]) -> dict[str, list[Recipe]]:
     sweeps = {
-        name: [recipe._replace(temperature=temperature) for temperature in _TEMPERATURES]
+        name: [study.at(recipe, temperature) for temperature in _TEMPERATURES]
         for name, recipe in samplers.items()
     }
     for name, (_, *colder) in sweeps.items():
@@ -158,32 +169,40 @@ def _repeated(study: Study, finalists: dict[str, Recipe]) -> None:
         tables.row([f"All {_SEEDS} runs together", "", *study.scores(runs.mean(0))])
 
 
-def run(quick: bool, seed: int, device: torch.device) -> dict[str, Figure]:
+def _report(network: str, quick: bool, seed: int, device: torch.device) -> dict[str, list[float]]:
+    """Print one network's tables, and return each method's test NLL by temperature."""
+    setting = SETTINGS[network]
+    study = Study(setting, quick, seed, device)
+    tables.heading(
+        f"{network}, {setting.epochs} epochs in all",
+        ["method", "settings", "validation NLL", *_SCORES, "warns of heat"],
+    )
+    samplers = _tuned(study, setting.first_lr)
+    baselines = {name: samplers.pop(name) for name in ("SGD", "Deep ensemble")}
+    if not quick:
+        study.show("SGHMC", samplers["SGHMC"]._replace(lr=None, chains=1))
+    sweeps = _swept(study, samplers)
+
+    tried = [(name, recipe) for name, recipes in sweeps.items() for recipe in recipes]
+    name, winner = min(tried, key=lambda pair: study.validation_loss(pair[1]))
+    tables.heading(f"{network}, over {_SEEDS} seeds", ["method", "settings", *_SCORES])
+    _repeated(study, baselines | {name: winner})
+    curves = sweeps | {name: [recipe] for name, recipe in baselines.items()}
+    return {name: [study.scores(study.fit(r).probs)[1] for r in rs] for name, rs in curves.items()}
+
+
+def _figure(losses: dict[str, dict[str, list[float]]]) -> Figure:
     figure = Figure((10, 3.8))
-    for axes, (network, setting) in zip(figure.subplots(1, 2), SETTINGS.items(), strict=True):
-        study = Study(setting, quick, seed, device)
-        tables.heading(
-            f"{network}, {setting.epochs} epochs in all",
-            ["method", "settings", "validation NLL", *_SCORES, "warns of heat"],
-        )
-        samplers = _tuned(study, setting.first_lr)
-        baselines = {name: samplers.pop(name) for name in ("SGD", "Deep ensemble")}
-        if not quick:
-            study.show("SGHMC", samplers["SGHMC"]._replace(lr=None, chains=1))
-        sweeps = _swept(study, samplers)
-
-        tried = [(name, recipe) for name, recipes in sweeps.items() for recipe in recipes]
-        name, winner = min(tried, key=lambda pair: study.validation_loss(pair[1]))
-        tables.heading(f"{network}, over {_SEEDS} seeds", ["method", "settings", *_SCORES])
-        _repeated(study, baselines | {name: winner})
-
-        for name, recipes in sweeps.items():
-            losses = [study.scores(study.fit(recipe).probs)[1] for recipe in recipes]
-            axes.semilogx(_TEMPERATURES, losses, "o-", label=name)
-        for (name, recipe), style in zip(baselines.items(), ["-", ":"], strict=True):
-            axes.axhline(
-                study.scores(study.fit(recipe).probs)[1], color="0.3", ls=style, label=name
-            )
+    for axes, (network, curves) in zip(figure.subplots(1, 2), losses.items(), strict=True):
+        for name, curve in curves.items():
+            if len(curve) > 1:
+                axes.semilogx(_TEMPERATURES, curve, "o-", label=name)
+            else:
+                axes.axhline(curve[0], color="0.3", ls="-" if name == "SGD" else ":", label=name)
         axes.set(title=network, xlabel="Temperature", ylabel="Test NLL")
     figure.legend(*axes.get_legend_handles_labels(), loc="outside right center")
-    return {"mnist": figure}
+    return figure
+
+
+def run(quick: bool, seed: int, device: torch.device) -> dict[str, Figure]:
+    return {"mnist": _figure({name: _report(name, quick, seed, device) for name in SETTINGS})}

@@ -13,8 +13,6 @@ from torch.optim.lr_scheduler import CosineAnnealingLR, LRScheduler
 
 import torchmc
 
-_DRAWS = 100
-"""About so many are kept, over all the chains."""
 _BURN_IN = 0.3
 
 
@@ -42,11 +40,14 @@ class Recipe(NamedTuple):
 
 
 class Job(NamedTuple):
+    """`steps`, and roughly `draws`, are totals over the chains."""
+
     network: Callable[[], nn.Module]
     x: Tensor
     y: Tensor
     batch: int
     steps: int
+    draws: int = 100
 
 
 class Fit(NamedTuple):
@@ -81,7 +82,7 @@ def _sampled(job: Job, recipe: Recipe) -> torchmc.Draws:
     options |= {"num_data": len(job.x), "prior": prior, "temperature": recipe.temperature}
     sampler = getattr(torchmc, recipe.method)(model, lr=recipe.lr, **options)
     burn_in = round(_BURN_IN * job.steps)
-    thin = (job.steps - burn_in) * (1 - recipe.exploration) * recipe.chains / _DRAWS
+    thin = (job.steps - burn_in) * (1 - recipe.exploration) * recipe.chains / job.draws
     draws = torchmc.record(model, sampler, burn_in=burn_in, thin=max(1, round(thin)))
     _loop(job, model, sampler, _scheduler(sampler, recipe, job.steps))
     return draws

@@ -2,7 +2,7 @@ import pytest
 import torch
 from matplotlib.image import imread
 
-from experiments import gallery
+from experiments import gallery, results
 from experiments.__main__ import main
 from experiments.gallery import stein
 from tests.test_docs import ROOT
@@ -11,9 +11,10 @@ from tests.test_docs import ROOT
 def test_the_listing_and_the_docs_have_every_experiment(capsys):
     main([])
     lines = [line.split(maxsplit=1) for line in capsys.readouterr().out.splitlines()]
-    assert [name for name, _ in lines] == gallery.NAMES
-    page = (ROOT / "docs/gallery.md").read_text("utf-8")
-    assert all(f"\n## `{name}`\n" in page for name in gallery.NAMES)
+    assert [name for name, _ in lines] == gallery.NAMES + results.NAMES
+    for page, group in ("gallery", gallery), ("results", results):
+        text = (ROOT / f"docs/{page}.md").read_text("utf-8")
+        assert all(f"\n## `{name}`\n" in text for name in group.NAMES)
 
 
 @pytest.mark.parametrize(
