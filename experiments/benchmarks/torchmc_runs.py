@@ -12,10 +12,12 @@ from torchmc.kernels import Kernel
 from torchmc.likelihoods import Bernoulli, Gaussian
 
 
-def posterior_for(task: Task, device: torch.device | str) -> torchmc.Posterior:
+def posterior_for(task: Task, device: torch.device | str, noise: Any = None) -> torchmc.Posterior:
+    """`noise` is a prior on a regression's noise, in place of the task's."""
+    noise = noise or LogNormal(0.0, LOG_NOISE_STD)
     layers = [m for a, b in task.layers for m in (nn.Linear(a, b), getattr(nn, task.activation)())]
     model = nn.Sequential(*layers[:-1]).to(device)
-    likelihood = Gaussian(LogNormal(0.0, LOG_NOISE_STD)) if task.regression else Bernoulli()
+    likelihood = Gaussian(noise) if task.regression else Bernoulli()
     return torchmc.Posterior(model, (task.x, task.y), likelihood=likelihood, prior=Normal(0.0, 1.0))
 
 

@@ -70,13 +70,15 @@ def _network() -> nn.Module:
     return nn.Sequential(nn.Linear(49, 16), nn.Tanh(), nn.Linear(16, 10))
 
 
-def _draws(kernel: kernels.Kernel, data: Digits, transitions: int, seed: int) -> torchmc.Draws:
+def _draws(
+    kernel: kernels.Kernel, data: Digits, transitions: int, seed: int, kept: int = _KEPT
+) -> torchmc.Draws:
     """Half of the transitions are the warm-up."""
     torch.manual_seed(seed)
     model, likelihood = _network().to(data.x.device), torchmc.likelihoods.Categorical()
     posterior = torchmc.Posterior(model, data[:2], likelihood=likelihood, prior=Normal(0.0, 1.0))
     half = max(1, transitions // 2)
-    thin = max(1, half // _KEPT)
+    thin = max(1, half // kept)
     with warnings.catch_warnings(action="ignore", category=torchmc.SamplingWarning):
         return torchmc.sample(
             posterior, kernel, warmup=half, draws=half // thin, thin=thin, progress=False
@@ -140,6 +142,8 @@ def run(quick: bool, seed: int, device: torch.device) -> dict[str, Figure]:
     tables.row(["The second", str(transitions * _REFERENCE_LENGTH), "", *ceiling])
     curves: dict[str, list[tuple[float, ...]]] = {}
     for name, method in (_SAMPLED | _LOOPED).items():
+        if not quick:
+            method(data, budgets[0], seed)  # Compilation is not timed.
         for passes in (b for b in budgets if name in _SAMPLED or b <= _MOST_IN_A_LOOP):
             start = time.perf_counter()
             probs = method(data, passes, seed)
@@ -150,7 +154,7 @@ def run(quick: bool, seed: int, device: torch.device) -> dict[str, Figure]:
 
 
 def _reference(data: Digits, transitions: int, seed: int) -> Tensor:
-    draws = _draws(kernels.HMC(steps=_REFERENCE_LENGTH), data, transitions, seed)
+    draws = _draws(kernels.HMC(steps=_REFERENCE_LENGTH), data, transitions, seed, kept=transitions)
     top = draws.outputs(data.x_test[:500]).softmax(-1)[:, :, range(500), data.y_test[:500]]
     rhat, predictive = torchmc.diagnostics.rhat(top), draws.predictive(data.x_test)
     mixing = rhat.median(), rhat.max(), torchmc.diagnostics.ess(top).median()

@@ -175,7 +175,7 @@ def _report(network: str, quick: bool, seed: int, device: torch.device) -> dict[
     study = Study(setting, quick, seed, device)
     tables.heading(
         f"{network}, {setting.epochs} epochs in all",
-        ["method", "settings", "validation NLL", *_SCORES, "warns of heat"],
+        ["method", "settings", "validation NLL", *_SCORES, "warns"],
     )
     samplers = _tuned(study, setting.first_lr)
     baselines = {name: samplers.pop(name) for name in ("SGD", "Deep ensemble")}

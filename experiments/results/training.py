@@ -56,7 +56,7 @@ class Fit(NamedTuple):
 
 
 def fit(job: Job, recipe: Recipe, x: Tensor, seed: int) -> Fit:
-    """The class probabilities of `x`, and whether a sampler warned that it ran hot."""
+    """The class probabilities of `x`, and whether a sampler warned."""
     torch.manual_seed(seed)
     job = job._replace(steps=job.steps // recipe.chains)
     if recipe.method == "SGD":

@@ -12,6 +12,7 @@ from typing import NamedTuple
 import numpy as np
 import torch
 from matplotlib.figure import Figure
+from torch.distributions import Distribution, Gamma, PowerTransform, TransformedDistribution
 
 import torchmc
 from experiments import tables
@@ -19,17 +20,28 @@ from experiments.benchmarks.tasks import UCI_SETS, Task, uci_task
 from experiments.benchmarks.torchmc_runs import posterior_for
 from torchmc.kernels import MAMS, MCLMC, Kernel
 
-_SPLITS, _VALIDATION_SPLITS = 20, 3
+_SPLITS = 20
+_VALIDATION_SPLITS = {"yacht": 8, "concrete": 2, "energy": 2}
+"""A single row of yacht can cost hundreds of nats, so it needs more."""
 _DRAWS, _STEPS = 2000, 32
 """The draws of all the chains together, after as many transitions of warm-up."""
 
 
 class Recipe(NamedTuple):
+    """With a `rate`, the noise's precision is Gamma(1, rate). Else its logarithm is N(0, 2²)."""
+
     kernel: Kernel
     chains: int
+    rate: float | None = None
 
     def __str__(self) -> str:
-        return f"{type(self.kernel).__name__}, {self.chains} chains"
+        noise = f"precision Gamma(1, {self.rate})" if self.rate else "default noise"
+        return f"{type(self.kernel).__name__}, {self.chains} chains, {noise}"
+
+    def noise(self) -> Distribution | None:
+        if self.rate is None:
+            return None
+        return TransformedDistribution(Gamma(1.0, self.rate), PowerTransform(torch.tensor(-0.5)))
 
 
 class Score(NamedTuple):
@@ -41,7 +53,11 @@ class Score(NamedTuple):
     seconds: float
 
 
-RECIPES = [Recipe(kind(steps=_STEPS), chains) for kind in (MAMS, MCLMC) for chains in (4, 8, 16)]
+RECIPES = [
+    *(Recipe(MCLMC(steps=_STEPS), 8, rate) for rate in (None, 3e-4, 1e-3)),
+    *(Recipe(MCLMC(steps=_STEPS), chains, 1e-3) for chains in (4, 16)),
+    Recipe(MAMS(steps=_STEPS), 8, 1e-3),
+]
 
 
 def score(task: Task, recipe: Recipe, draws: int, seed: int, device: torch.device) -> Score:
@@ -51,7 +67,7 @@ def score(task: Task, recipe: Recipe, draws: int, seed: int, device: torch.devic
     # Chains this short have not mixed, and say so.
     with warnings.catch_warnings(action="ignore", category=torchmc.SamplingWarning):
         found = torchmc.sample(
-            posterior_for(task, device),
+            posterior_for(task, device, recipe.noise()),
             recipe.kernel,
             chains=recipe.chains,
             warmup=length,
@@ -71,10 +87,10 @@ def score(task: Task, recipe: Recipe, draws: int, seed: int, device: torch.devic
     return Score(log_likelihood, rmse, covered, seconds)
 
 
-def chosen(splits: int, draws: int, seed: int, device: torch.device) -> Recipe:
-    names, totals = UCI_SETS[:3], {}
-    tables.heading(f"Validation log-likelihood, over {splits} splits", ["recipe", *names, "mean"])
-    tasks = [[uci_task(name, split, validation=True) for split in range(splits)] for name in names]
+def chosen(splits: dict[str, int], draws: int, seed: int, device: torch.device) -> Recipe:
+    tables.heading("Validation log-likelihood", ["recipe", *splits, "mean"])
+    tasks = [[uci_task(name, i, validation=True) for i in range(n)] for name, n in splits.items()]
+    totals = {}
     for recipe in RECIPES:
         means = [
             np.mean([score(task, recipe, draws, seed, device).log_likelihood for task in each])
@@ -87,10 +103,18 @@ def chosen(splits: int, draws: int, seed: int, device: torch.device) -> Recipe:
 
 def run(quick: bool, seed: int, device: torch.device) -> dict[str, Figure]:
     splits, draws = (2, _DRAWS // 20) if quick else (_SPLITS, _DRAWS)
-    recipe = chosen(1 if quick else _VALIDATION_SPLITS, draws, seed, device)
+    recipe = chosen({"yacht": 1} if quick else _VALIDATION_SPLITS, draws, seed, device)
     tables.heading(
         f"{recipe}: the mean over {splits} splits, and its standard error",
-        ["set", "log-likelihood", "worst split", "RMSE", "in the 90% interval", "seconds a split"],
+        [
+            "set",
+            "log-likelihood",
+            "median split",
+            "worst",
+            "RMSE",
+            "in the 90% interval",
+            "seconds a split",
+        ],
     )
     for name in UCI_SETS:
         scores = np.array(
@@ -101,7 +125,7 @@ def run(quick: bool, seed: int, device: torch.device) -> dict[str, Figure]:
             [
                 name,
                 f"{mean.log_likelihood:.2f} ± {error.log_likelihood:.2f}",
-                f"{scores[:, 0].min():.2f}",
+                *(f"{figure:.2f}" for figure in np.quantile(scores[:, 0], [0.5, 0])),
                 f"{mean.rmse:.2f} ± {error.rmse:.2f}",
                 f"{mean.covered:.0%}",
                 f"{mean.seconds:.1f}",

@@ -10,6 +10,7 @@ from torch.utils.data import DataLoader, TensorDataset
 import torchmc
 from tests.draws.conftest import draws_of
 from tests.problems import assert_identical
+from tests.sampling.common import quietly
 from tests.targets.test_models import OTHERS, TRACED
 from torchmc.draws import stacking
 
@@ -153,3 +154,16 @@ def test_a_model_that_overwrites_its_input():
     expected = nn.functional.elu(X) @ draws["1.weight"][0].mT + draws["1.bias"][0, :, None]
     close(draws.outputs(x)[0], expected)
     assert_identical(x, X)
+
+
+def test_a_posterior_says_which_fields_of_a_loader_are_inputs():
+    class Shifted(nn.Linear):
+        def forward(self, x, offset=0):
+            return super().forward(x) + offset
+
+    offset, likelihood = X[:, :1] + 10, torchmc.likelihoods.Gaussian(1.0)
+    data, prior = (X, offset, offset), torch.distributions.Normal(0.0, 1.0)
+    draws = quietly(torchmc.Posterior(Shifted(3, 1), data, likelihood=likelihood, prior=prior))
+    for fields in data[:2], data, (*data, torch.arange(len(X))):
+        close(draws.predict(TensorDataset(*fields)).mean, draws.predict((X, offset)).mean)
+        close(draws.predictive(TensorDataset(*fields)).mean, draws.predict((X, offset)).mean)

@@ -52,9 +52,9 @@ def test_chains_that_shared_their_noise_are_refused(tmp_path):
 def test_runs_of_sample_on_other_data_or_under_another_prior_are_refused(tmp_path):
     line = Line()
     first = quietly(line.target(), path=tmp_path)
-    same = quietly(line.target((line.x.numpy(), line.y.numpy())), seed=1)
+    same = quietly(line.target((line.x.flip(0).double().numpy(), line.y.flip(0))), seed=1)
     assert torchmc.merge([torchmc.load(tmp_path), same]).weights.shape == (8, 10)
-    for other in line.target((line.x, -line.y)), line.target(prior=Normal(0.0, 1.1)):
+    for other in line.target((line.x, -line.y)), line.target(prior=Normal(0.01, 1.0)):
         with pytest.raises(ValueError, match="not of one posterior"):
             torchmc.merge([first, quietly(other, seed=1)])
 

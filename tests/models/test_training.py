@@ -241,3 +241,10 @@ def test_an_interrupt_keeps_the_training_and_the_bar_shows(capsys):
 def test_bad_arguments_are_refused(data, options, message):
     with pytest.raises((ValueError, TypeError), match=message):
         fit(RBM(4, 2), data, **options)
+
+
+def test_a_std_that_can_no_longer_be_learnt_is_checked():
+    rbm = torchmc.RBM(2, 2, visible="gaussian")
+    rbm.hidden_bias.data.fill_(-1)
+    with pytest.warns(torchmc.SamplingWarning, match="times the units' std"):
+        rbm.fit(50 * torch.randn(100, 2), epochs=1, lr=1e-6, progress=False)

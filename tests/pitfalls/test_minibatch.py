@@ -54,6 +54,14 @@ def test_an_lr_far_too_small_is_reported_once_with_one_that_is_neither_slow_nor_
     recorded(1e-8 * float(factor))
 
 
+def test_a_schedule_that_rises_from_a_tiny_lr_is_no_small_lr():
+    model = nn.Linear(3, 1)
+    sampler = build(torchmc.SGLD, model, 1e-8)
+    torchmc.record(model, sampler, burn_in=0, thin=10)
+    torch.optim.lr_scheduler.LambdaLR(sampler, lambda step: 1e8)
+    assert not warnings_of(coast, sampler, 250)
+
+
 def test_a_slow_start_of_a_schedule_or_a_pull_of_the_prior_alone_is_no_small_lr():
     model = nn.Linear(3, 1)
     sampler = build(torchmc.SGLD, model, 1.0)

@@ -62,6 +62,8 @@ class Warmup:
         if kernel.tunes_metric:
             self._form, self._fisher = _metric_kind(kernel, space, tempered)
             self._ends = _window_ends(steps, self._fisher)
+            if not self._ends and _asks_for_metric(kernel):
+                raise ValueError(f"warmup={steps} is too short to estimate a metric: give 100")
             self._open_window()
             self.tuning = self.tuning._replace(most_steps=self._most_steps())
         if isinstance(kernel, HMC) and kernel.steps is None:
@@ -140,9 +142,12 @@ class Warmup:
         )
 
 
+def _asks_for_metric(kernel: TunedKernel) -> bool:
+    return kernel.metric not in ("auto", "identity") or kernel.estimator != "auto"
+
+
 def _refuse_tuning(kernel: TunedKernel) -> None:
-    asks_for_metric = kernel.metric not in ("auto", "identity") or kernel.estimator != "auto"
-    if kernel.target_acceptance or asks_for_metric:
+    if kernel.target_acceptance or _asks_for_metric(kernel):
         raise ValueError(
             "with warmup=0 nothing is tuned: leave out target_acceptance, metric and estimator, "
             "or give a warmup"

@@ -112,7 +112,7 @@ class Draws:
 
     def predict(self, x: Any, transform: Transform = None) -> Moments:
         """The weighted `.mean` and `.var` of the outputs. Memory does not grow with the draws."""
-        return Moments(*self._ensemble().reduce(batches(x), moments, transform))
+        return Moments(*self._ensemble().reduce(batches(x, self._inputs), moments, transform))
 
     def predictive(self, x: Any, likelihood: Any = None, transform: Transform = None) -> Any:
         """The distribution of new targets at `x`, observation noise included.
@@ -129,7 +129,7 @@ class Draws:
 
     def outputs(self, x: Any, transform: Transform = None) -> Tensor:
         """Every draw's output, as [chains, draws, *output]."""
-        return self._outputs(batches(x), transform)
+        return self._outputs(batches(x, self._inputs), transform)
 
     def summary(self, x: Any = None, transform: Transform = None) -> Summary:
         """A printable table, and a verdict on the run.
@@ -138,7 +138,7 @@ class Draws:
         """
         store, outputs = self._holding(), None
         if x is not None:
-            outputs = self._outputs([next(batches(x))], transform, thinned=True)
+            outputs = self._outputs([next(batches(x, self._inputs))], transform, thinned=True)
         elif self._posterior is not None:
             outputs = self._judged_outputs(self._posterior, transform)
         return summarise(store, self._model, outputs)
@@ -185,7 +185,12 @@ class Draws:
         if self._noise() is not None:
             others.append(NOISE)
         snapshots, marks = self._holding().snapshots(), self._store.origin.marks
-        return Ensemble(self._model, snapshots, self._shares().tolist(), others, marks)
+        shares = self._shares().tolist()
+        return Ensemble(self._model, snapshots, shares, others, marks, self._inputs)
+
+    @property
+    def _inputs(self) -> int | None:
+        return self._posterior.inputs if self._posterior else None
 
     def _noise(self) -> Tensor | None:
         """Each draw's noise std, if that was sampled."""

@@ -23,13 +23,17 @@ Outputs = Iterator[tuple[Tensor, float]]
 
 @dataclass(frozen=True)
 class Ensemble:
-    """Lends the draws to the user's own model. `others` names their values that are not its."""
+    """Lends the draws to the user's own model. `others` names their values that are not its.
+
+    `inputs` is the number of its positional arguments, if that is known.
+    """
 
     model: nn.Module
     snapshots: Iterable[Snapshot]
     weights: Sequence[float]
     others: Collection[str]
     marks: Marks
+    inputs: int | None
 
     def reduce(
         self,

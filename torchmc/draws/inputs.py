@@ -13,12 +13,13 @@ from torchmc.tensors import as_tensor
 _SHUFFLERS = (data.RandomSampler, data.SubsetRandomSampler, data.WeightedRandomSampler)
 
 
-def batches(x: Any) -> Iterator[Any]:
+def batches(x: Any, inputs: int | None = None) -> Iterator[Any]:
     """The inputs in `x`, batch by batch.
 
     A tensor or an array is one batch; so is a tuple of a model's positional arguments, or a dict
     of its keywords. A `Dataset`, a loader or another iterable gives several. Of those, a tuple or a
-    list is (input,), or (inputs…, target) as for a `Posterior`.
+    list is (input,), or (inputs…, target) as for a `Posterior`,
+    unless the number of `inputs` is known.
     """
     if isinstance(x, data.Dataset):
         x = data.DataLoader(x, batch_size=DATASET_BATCH)
@@ -28,7 +29,7 @@ def batches(x: Any) -> Iterator[Any]:
         return iter([x])
     if not isinstance(x, Iterable) or isinstance(x, str):
         raise TypeError(f"x must be a tensor, an array or a loader, got {type(x).__name__}")
-    return map(_without_target, x)
+    return (_without_target(batch, inputs) for batch in x)
 
 
 def arguments_for(model: nn.Module, batch: Any) -> tuple[list[Any], dict[str, Any]]:
@@ -46,10 +47,11 @@ def arguments_for(model: nn.Module, batch: Any) -> tuple[list[Any], dict[str, An
     return list(map(convert, batch if isinstance(batch, tuple) else [batch])), {}
 
 
-def _without_target(batch: Any) -> Any:
+def _without_target(batch: Any, inputs: int | None) -> Any:
     if not isinstance(batch, tuple | list):
         return batch
-    return tuple(batch[:-1]) if len(batch) > 2 else batch[0]
+    given = tuple(batch[: inputs or max(1, len(batch) - 1)])
+    return given if len(given) > 1 else given[0]
 
 
 def _is_array(x: Any) -> bool:

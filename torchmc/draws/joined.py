@@ -1,7 +1,9 @@
 """The chains of several stores, as one."""
 
 from collections.abc import Iterable, Iterator, Sequence
+from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -86,12 +88,17 @@ def joined(stores: Sequence[Store]) -> Store:
         raise ValueError(
             "these draws are not all of one model: their names, shapes or frozen weights differ"
         )
-    for what in ("likelihood", "posterior", "target"):
+    for what in ("likelihood", "posterior", "probe"):
         stated = [own for store in stores if (own := getattr(store.origin, what))]
-        if any(own != stated[0] for own in stated):
+        if not all(_agree(own, stated[0]) for own in stated):
             raise ValueError(
                 "these chains are not of one posterior: they differ in their data, likelihood, "
                 "prior, num_data or temperature. Use each by itself; a stored one is a folder "
                 "part-N."
             )
     return Joined(stores) if len(stores) > 1 else stores[0]
+
+
+def _agree(first: Any, second: Any) -> bool:
+    """Numbers may differ by rounding."""
+    return np.allclose(first, second, rtol=3e-6) if isinstance(first, list) else first == second

@@ -22,7 +22,7 @@ class Origin(NamedTuple):
         marks: a few elements of each frozen weight that the draws leave to the model.
         route: how `sample` computed the density, and why in no faster way.
         approximate: whether their method has a bias that no number of draws removes.
-        target: a digest of a `Posterior`'s data and prior.
+        probe: a `Posterior`'s log prior and log-likelihood at a fixed position.
     """
 
     keys: Sequence[int] = ()
@@ -33,7 +33,7 @@ class Origin(NamedTuple):
     marks: Mapping[str, list[float]] = {}
     route: str | None = None
     approximate: bool = False
-    target: str | None = None
+    probe: Sequence[float] = ()
 
     @property
     def samples_noise(self) -> bool:

@@ -76,10 +76,13 @@ class Predictive:
                 raise ValueError(f"x has more rows than the {len(rows)} targets")
             return [reducer(chain([first], outputs), rows[start:done].to(first[0].device))]
 
-        (result,) = self._ensemble.reduce(batches(self._x), with_rows, self._transform)
+        (result,) = self._ensemble.reduce(self._batches(), with_rows, self._transform)
         if done < len(rows):
             raise ValueError(f"x has {done} rows, but there are {len(rows)} targets")
         return result
+
+    def _batches(self) -> Iterator[Any]:
+        return batches(self._x, self._ensemble.inputs)
 
 
 class GaussianPredictive(Predictive):
@@ -94,7 +97,7 @@ class GaussianPredictive(Predictive):
         noise_stds: Tensor | None,
     ) -> None:
         super().__init__(ensemble, x, likelihood, transform, noise_stds)
-        self.mean, spread = ensemble.reduce(batches(self._x), moments, transform)
+        self.mean, spread = ensemble.reduce(self._batches(), moments, transform)
         weights = spread.new_tensor(ensemble.weights)
         if noise_stds is None or not isinstance(likelihood.std, Distribution):
             noise_stds = torch.full_like(weights, likelihood.fixed_std)
@@ -109,7 +112,7 @@ class GaussianPredictive(Predictive):
         tail = (1 - arguments.real("level", level, above=0, below=1)) / 2
         weights, noise = self.mean.new_tensor(self._ensemble.weights), self._noise.movedim(0, -1)
         if len(weights) * self.mean.numel() <= _MOST_HELD:
-            (table,) = self._ensemble.reduce(batches(self._x), _side_by_side, self._transform)
+            (table,) = self._ensemble.reduce(self._batches(), _side_by_side, self._transform)
             held = partial(intervals.tail_masses, table, noise, weights)
             return intervals.central(held, self.mean, self.std, tail, bits=1)
 
@@ -149,7 +152,7 @@ class ClassPredictive(Predictive):
 
             return log_mean_exp(log_probs()), entropy
 
-        mixed, data = ensemble.reduce(batches(self._x), mix, transform)
+        mixed, data = ensemble.reduce(self._batches(), mix, transform)
         self._log_probs = mixed.log_softmax(-1)
         self._table = self._log_probs.exp()
         self.uncertainty = Uncertainty(data, (_entropy(self._log_probs) - data).clamp(min=0))

@@ -44,8 +44,8 @@ def begin(layers: Layers, examples: Examples, std: Tensor | None, learns_std: bo
         if untrained and learns_std:
             examples.unit = spread.where(spread > 0, std)
             least_unit = _LEAST_STD * examples.unit
-        elif not learns_std:
-            _check_spread(spread / std)
+        else:
+            _check_spread(spread / std, _SPREADS[1] / (_LEAST_STD if learns_std else 1))
         bias = center = center / examples.unit
     if untrained:
         layers.visible_bias.copy_(bias).sub_(layers.weight.sum(0), alpha=0.5)
@@ -53,8 +53,8 @@ def begin(layers: Layers, examples: Examples, std: Tensor | None, learns_std: bo
     return Frame(center, least_unit)
 
 
-def _check_spread(ratios: Tensor) -> None:
-    if not _SPREADS[0] < (widest := ratios.max().item()) < _SPREADS[1]:
+def _check_spread(ratios: Tensor, most: float) -> None:
+    if not _SPREADS[0] < (widest := ratios.max().item()) < most:
         warn(
             f"the data's standard deviation is up to {widest:.3g} times the units' std, which "
             "will fit it badly. Build the RBM with another std=, or with none."

@@ -309,7 +309,12 @@ class MinibatchSampler(Sampler):
                 message = self._overheated(found, thermometer.block.group)
                 warn(message)
         blocks = [thermometer.block for thermometer in self._thermometers]
-        if factor := self._pace.read(blocks, lambda group: self._rule(group, starting_lr(group))):
+
+        def fastest(group: Group) -> Coefficients:
+            """A schedule may start low, or end low."""
+            return self._rule(group, max(starting_lr(group), float(group["lr"])))
+
+        if factor := self._pace.read(blocks, fastest):
             message = (
                 f"lr is far too small: the weights take over {factor / (2 * AIM):.0f} steps to "
                 "forget where they were, so the draws are too narrow. Try an lr "

@@ -13,7 +13,8 @@ from torchmc.draws.stores import Stacked, Store
 from torchmc.draws.tally import Tally
 from torchmc.kernels.kernel import TunedKernel
 from torchmc.sampling.chains import Chains
-from torchmc.storage.digests import digest, digest_of_rows
+from torchmc.targets.autograd import Autograd, Term
+from torchmc.targets.data import Batch
 from torchmc.targets.field import MarkovField
 from torchmc.targets.lending import named_tensors
 from torchmc.targets.patterns import matching
@@ -100,7 +101,7 @@ class Collector:
     @cached_property
     def _setting(self) -> tuple[Snapshot, Origin]:
         constants, origin = setting_of(self._problem, self.names)
-        return constants, origin._replace(target=_digest_of(self._problem))
+        return constants, origin._replace(probe=_probed(self._problem))
 
 
 def setting_of(problem: Problem, names: list[str]) -> tuple[Snapshot, Origin]:
@@ -115,14 +116,18 @@ def setting_of(problem: Problem, names: list[str]) -> tuple[Snapshot, Origin]:
     return constants, Origin(likelihood=described(problem.likelihood), marks=marks)
 
 
-def _digest_of(problem: Problem) -> str | None:
-    """Of a posterior's data and prior. The prior is known by its value, to a few digits."""
+def _probed(problem: Problem) -> list[float]:
+    """A posterior's log prior and log-likelihood, at a position that is the same in every run."""
     if not isinstance(problem, Posterior):
-        return None
+        return []
     space = problem.space
-    position = torch.arange(space.dim, dtype=space.dtype, device=space.device).cos()
-    height = float(problem.log_prior(space.constrain(position)[0]))
-    return digest([digest_of_rows(problem.batches(1)), f"{height:.4g}"])
+    position = torch.arange(space.dim, dtype=space.dtype, device=space.device).cos()[None] / 10
+
+    def height(term: Term, batch: Batch) -> float:
+        return Autograd(problem)(term, position, batch)[0].item()
+
+    likelihood = sum(height(Term(0.0, 1.0, False), batch) for batch in problem.batches(1))
+    return [height(Term(1.0, 0.0, False), ()), likelihood]
 
 
 def draws_of(problem: Problem, store: Store) -> Draws:

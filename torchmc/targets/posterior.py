@@ -154,6 +154,11 @@ class Posterior(Problem):
             return self.data.rows(spaced(self.data.size, rows).to(self._device))
         return next(iter(self.batches(1)))
 
+    @cached_property
+    def inputs(self) -> int:
+        """The fields of an example that go to the model. A dict of keywords is one."""
+        return 1 if self.data.keywords else len(next(iter(self.batches(1)))) - 1
+
     def arguments(self, batch: Batch) -> tuple[Batch, dict[str, Tensor]]:
         """A batch's inputs for the model. They are copies, which it may change in place."""
         inputs = tuple(tensor.clone() for tensor in batch[:-1])
