@@ -5,12 +5,9 @@ from pathlib import Path
 
 import pytest
 import torch
-from torch.utils.data import DataLoader, TensorDataset
 
 import torchmc
-from experiments import demo
 from tests.distributed.launch import torchrun
-from tests.problems import X, Y
 
 ROOT = Path(__file__).parent.parent
 BLOCK = re.compile(r"^```python\n(.*?)^```", re.DOTALL | re.MULTILINE)
@@ -28,14 +25,11 @@ def run(page, names):
 
 
 @pytest.mark.slow
-def test_the_readme_samples_a_digit_classifier_and_then_a_small_model():
-    first, second = BLOCK.findall((ROOT / "README.md").read_text("utf-8"))
-    train, test = demo.load()
-    train = TensorDataset(*train)
-    names = {"model": demo.network(), "train": train, "x_test": test.x}
-    exec(first, names := names | {"loader": DataLoader(train, 650, shuffle=True)})
-    assert torch.mean((names["probs"].argmax(-1) == test.y).float()) > 0.95
-    exec(second, names | {"model": torch.nn.Linear(4, 3), "x": X, "y": Y})
+def test_the_readme_learns_a_ring_and_its_exact_run_is_healthy(capsys):
+    names = run(ROOT / "README.md", {})
+    inside, outside = names["draws"].predict(torch.tensor([[0.0, 0], [0, 2]])).mean.argmax(-1)
+    assert (inside, outside) == (0, 1)
+    assert "Healthy" in capsys.readouterr().out
 
 
 @pytest.mark.parametrize(
