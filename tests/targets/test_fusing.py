@@ -15,7 +15,7 @@ from torchmc.targets.target import Target
 KERNELS = {
     "nuts": kernels.NUTS(),
     "deep nuts": kernels.NUTS(step_size=0.002, max_depth=7),
-    "hmc": kernels.HMC(metric="low_rank"),
+    "hmc": kernels.HMC(metric="low_rank", estimator="fisher"),
     "mala": kernels.MALA(metric="dense"),
     "mams": kernels.MAMS(),
     "mclmc": kernels.MCLMC(),

@@ -62,7 +62,7 @@ class Warmup:
         if kernel.tunes_metric:
             self._form, self._fisher = _metric_kind(kernel, space, tempered)
             self._ends = _window_ends(steps, self._fisher)
-            if not self._ends and _asks_for_metric(kernel):
+            if len(self._ends) < (1 if self._fisher else 2) and _asks_for_metric(kernel):
                 raise ValueError(f"warmup={steps} is too short to estimate a metric: give 100")
             self._open_window()
             self.tuning = self.tuning._replace(most_steps=self._most_steps())
