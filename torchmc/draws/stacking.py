@@ -14,6 +14,8 @@ from torchmc.targets.lending import has_hooks, named_tensors
 
 _MOST_TERMS = 1 << 23
 """Weights times rows times draws, in one call."""
+_FEWEST_ROWS = 8
+"""With fewer, the copies of the weights are what costs time and memory."""
 _FEWEST_DRAWS, _MOST_DRAWS = 16, 512
 
 Forward = Callable[[Callable[..., Any]], Any]
@@ -35,7 +37,8 @@ def outputs(
             return forward(model)
 
     live, remaining = named_tensors(model), iter(snapshots)
-    width = min(_MOST_DRAWS, _MOST_TERMS // max(1, rows * sum(map(Tensor.numel, live.values()))))
+    terms = max(rows, _FEWEST_ROWS) * sum(map(Tensor.numel, live.values()))
+    width = min(_MOST_DRAWS, _MOST_TERMS // max(1, terms))
     stacks = width >= _FEWEST_DRAWS and not has_hooks(model)
     while stacks and (chunk := list(itertools.islice(remaining, width))):
         yield (first := alone(chunk[0]))
