@@ -97,7 +97,7 @@ def _minibatch(kernel: kernels.Kernel, data: Digits, passes: int, seed: int) -> 
 
 def _looped(recipe: Recipe, data: Digits, passes: int, seed: int) -> Tensor:
     job = Job(_network, data.x, data.y, _BATCH, _CHAINS * passes * _STEPS_A_PASS, _CHAINS * _KEPT)
-    return fit(job, recipe, data.x_test, seed).probs
+    return fit(job, recipe, seed).probs(data.x_test)
 
 
 def _cyclical(data: Digits, passes: int, seed: int) -> Tensor:

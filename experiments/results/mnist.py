@@ -6,6 +6,7 @@ by climbing along one ladder of values at a time. The tables are of the test dig
 
 import math
 from collections.abc import Callable
+from functools import cache
 from typing import Any, NamedTuple
 
 import torch
@@ -27,7 +28,7 @@ _LADDERS: dict[str, list[Any]] = {
     "lr": [0.01, 0.02, 0.05, 0.1, 0.2, 0.5, 1, 2, 5, 10, 20],
     "prior_std": [0.1, 0.2, 0.3, 0.5, 1, 2],
     "chains": [1, 2, 4, 8],
-    "cycles": [2, 4, 8, 16],
+    "cycles": [2, 4, 8, 16, 32],
 }
 _SCORES = ["error, %", "NLL", "calibration error, %", "Fashion AUROC"]
 
@@ -50,7 +51,7 @@ class Setting(NamedTuple):
     first_lr: float
 
 
-SETTINGS = {"MLP": Setting(mlp, 200, 40, 0.2), "CNN": Setting(cnn, 100, 12, 0.05)}
+SETTINGS = {"MLP": Setting(mlp, 200, 40, 0.5), "CNN": Setting(cnn, 100, 12, 0.1)}
 
 
 class Study:
@@ -64,30 +65,39 @@ class Study:
         def centred(images: Any) -> Tensor:
             return (torch.tensor(images) - mean).unsqueeze(1).to(device)
 
-        sets = x[-self._part :], x_test[: self._part], datasets.fashion_mnist()[: self._part]
-        self._x = torch.cat([centred(images) for images in sets])
-        self._y = torch.tensor(y[-self._part :]), torch.tensor(y_test[: self._part])
+        tested = x_test[: self._part], datasets.fashion_mnist()[: self._part]
+        self._held_out = centred(x[-self._part :]), torch.tensor(y[-self._part :])
+        self._test = torch.cat([*map(centred, tested)]), torch.tensor(y_test[: self._part])
         steps = 40 if quick else setting.epochs * rows // setting.batch
         labels = torch.tensor(y[:rows], device=device)
         self._job = Job(setting.network, centred(x[:rows]), labels, setting.batch, steps)
-        self._seed, self._fits = seed, dict[tuple[Recipe, int], Fit]()
+        self._seed = seed
+        self._fit, self.probs = cache(self._new_fit), cache(self._test_probs)
+        self.validation_loss = cache(self._validation_loss)
 
-    def fit(self, recipe: Recipe, turn: int = 0) -> Fit:
-        """A run that blows up predicts every class alike."""
-        if (recipe, turn) not in self._fits:
-            try:
-                probs, warned = fit(self._job, recipe, self._x, self._seed + turn)
-            except torchmc.SamplingError:
-                probs, warned = torch.full((len(self._x), 10), math.nan).double(), True
-            self._fits[recipe, turn] = Fit(probs.cpu().nan_to_num(0.1), warned)
-        return self._fits[recipe, turn]
+    def _new_fit(self, recipe: Recipe, turn: int) -> Fit:
+        try:
+            return fit(self._job, recipe, self._seed + turn)
+        except torchmc.SamplingError:
+            return Fit(lambda x: torch.full((len(x), 10), math.nan).double(), warned=True)
 
-    def validation_loss(self, recipe: Recipe) -> float:
-        return F.nll_loss(self.fit(recipe).probs[: self._part].log(), self._y[0]).item()
+    def _predicted(self, recipe: Recipe, turn: int, x: Tensor) -> Tensor:
+        """A run that blew up predicts every class alike."""
+        return self._fit(recipe, turn).probs(x).cpu().nan_to_num(0.1)
+
+    def _test_probs(self, recipe: Recipe, turn: int) -> Tensor:
+        """Of the test digits, and then of as many foreign images."""
+        return self._predicted(recipe, turn, self._test[0])
+
+    def _validation_loss(self, recipe: Recipe) -> float:
+        """Every choice goes by this."""
+        x, y = self._held_out
+        return F.nll_loss(self._predicted(recipe, 0, x).log(), y).item()
 
     def climbed(self, recipe: Recipe, *fields: str) -> Recipe:
         for field in fields:
-            ladder = _LADDERS[field]
+            is_ensemble = field == "chains" and recipe.method == "SGD"
+            ladder = _LADDERS[field][is_ensemble:]
             at = ladder.index(getattr(recipe, field))
             for values in ladder[:at][::-1], ladder[at + 1 :]:
                 for value in values:
@@ -110,8 +120,8 @@ class Study:
 
     def scores(self, probs: Tensor) -> list[float]:
         """Those of `_SCORES`. The entropy of a prediction tells a foreign image from a digit."""
-        (_, test, _), y = probs.split(self._part), self._y[1]
-        entropy = torch.special.entr(probs[self._part :]).sum(-1)
+        test, y = probs[: self._part], self._test[1]
+        entropy = torch.special.entr(probs).sum(-1)
         return [
             100 * (1 - diagnostics.accuracy(test, y).item()),
             F.nll_loss(test.log(), y).item(),
@@ -120,9 +130,8 @@ class Study:
         ]
 
     def show(self, name: str, recipe: Recipe) -> None:
-        probs, warned = self.fit(recipe)
-        figures = self.validation_loss(recipe), *self.scores(probs)
-        tables.row([name, str(recipe), *figures, "yes" if warned else ""])
+        figures = self.validation_loss(recipe), *self.scores(self.probs(recipe, 0))
+        tables.row([name, str(recipe), *figures, "yes" if self._fit(recipe, 0).warned else ""])
 
 
 def _tuned(study: Study, first_lr: float) -> dict[str, Recipe]:
@@ -135,8 +144,7 @@ def _tuned(study: Study, first_lr: float) -> dict[str, Recipe]:
         return best[name]
 
     sgd = tune("SGD", Recipe("SGD", first_lr, 0.3), "lr", "prior_std")
-    members = min((sgd._replace(chains=chains) for chains in (2, 4)), key=study.validation_loss)
-    tune("Deep ensemble", members, "lr")
+    tune("Deep ensemble", sgd._replace(chains=2), "chains", "lr", "prior_std")
     sghmc = tune("SGHMC", sgd._replace(method="SGHMC"), "lr", "prior_std", "chains")
     plain = sghmc._replace(method="SGLD", lr=round(10 * (sghmc.lr or 0), 1), chains=1)
     tune("SGLD, decaying", plain._replace(schedule="decay"), "lr")
@@ -159,7 +167,7 @@ def _swept(study: Study, samplers: dict[str, Recipe]) -> dict[str, list[Recipe]]
 
 def _repeated(study: Study, finalists: dict[str, Recipe]) -> None:
     for name, recipe in finalists.items():
-        runs = torch.stack([study.fit(recipe, turn).probs for turn in range(_SEEDS)])
+        runs = torch.stack([study.probs(recipe, turn) for turn in range(_SEEDS)])
         scores = torch.tensor([study.scores(probs) for probs in runs])
         errors = scores.std(0) / math.sqrt(_SEEDS)
         cells = [
@@ -185,10 +193,11 @@ def _report(network: str, quick: bool, seed: int, device: torch.device) -> dict[
 
     tried = [(name, recipe) for name, recipes in sweeps.items() for recipe in recipes]
     name, winner = min(tried, key=lambda pair: study.validation_loss(pair[1]))
+    winner = study.climbed(winner, "prior_std", "chains")
     tables.heading(f"{network}, over {_SEEDS} seeds", ["method", "settings", *_SCORES])
     _repeated(study, baselines | {name: winner})
     curves = sweeps | {name: [recipe] for name, recipe in baselines.items()}
-    return {name: [study.scores(study.fit(r).probs)[1] for r in rs] for name, rs in curves.items()}
+    return {name: [study.scores(study.probs(r, 0))[1] for r in rs] for name, rs in curves.items()}
 
 
 def _figure(losses: dict[str, dict[str, list[float]]]) -> Figure:

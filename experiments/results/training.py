@@ -3,6 +3,7 @@
 import itertools
 import warnings
 from collections.abc import Callable, Iterator
+from functools import partial
 from typing import Any, NamedTuple
 
 import torch
@@ -14,6 +15,7 @@ from torch.optim.lr_scheduler import CosineAnnealingLR, LRScheduler
 import torchmc
 
 _BURN_IN = 0.3
+_PREDICTED_ROWS = 2000
 
 
 class Recipe(NamedTuple):
@@ -51,21 +53,31 @@ class Job(NamedTuple):
 
 
 class Fit(NamedTuple):
-    probs: Tensor
+    """`probs` takes inputs to class probabilities. `warned` is whether a sampler did."""
+
+    probs: Callable[[Tensor], Tensor]
     warned: bool
 
 
-def fit(job: Job, recipe: Recipe, x: Tensor, seed: int) -> Fit:
-    """The class probabilities of `x`, and whether a sampler warned."""
+def fit(job: Job, recipe: Recipe, seed: int) -> Fit:
     torch.manual_seed(seed)
     job = job._replace(steps=job.steps // recipe.chains)
     if recipe.method == "SGD":
-        members = [_optimised(job, recipe)(x).double().softmax(-1) for _ in range(recipe.chains)]
-        return Fit(torch.stack(members).mean(0), warned=False)
+        members = [_optimised(job, recipe) for _ in range(recipe.chains)]
+        return Fit(partial(_averaged, members), warned=False)
     with warnings.catch_warnings(record=True, action="always") as caught:
         draws = torchmc.merge([_sampled(job, recipe) for _ in range(recipe.chains)])
     warned = any(warning.category is torchmc.SamplingWarning for warning in caught)
-    return Fit(draws.predictive(x, torchmc.likelihoods.Categorical()).probs.double(), warned)
+    return Fit(partial(_predicted, draws), warned)
+
+
+def _averaged(members: list[nn.Module], x: Tensor) -> Tensor:
+    return torch.stack([model(x).double().softmax(-1) for model in members]).mean(0)
+
+
+def _predicted(draws: torchmc.Draws, x: Tensor) -> Tensor:
+    batches = list(x.split(_PREDICTED_ROWS))
+    return draws.predictive(batches, torchmc.likelihoods.Categorical()).probs.double()
 
 
 def _optimised(job: Job, recipe: Recipe) -> nn.Module:
@@ -82,8 +94,9 @@ def _sampled(job: Job, recipe: Recipe) -> torchmc.Draws:
     options |= {"num_data": len(job.x), "prior": prior, "temperature": recipe.temperature}
     sampler = getattr(torchmc, recipe.method)(model, lr=recipe.lr, **options)
     burn_in = round(_BURN_IN * job.steps)
-    thin = (job.steps - burn_in) * (1 - recipe.exploration) * recipe.chains / job.draws
-    draws = torchmc.record(model, sampler, burn_in=burn_in, thin=max(1, round(thin)))
+    sampling = (job.steps - burn_in) * (1 - recipe.exploration)
+    thin = max(1, round(sampling * recipe.chains / job.draws))
+    draws = torchmc.record(model, sampler, burn_in=max(0, burn_in - sampler.warmup), thin=thin)
     _loop(job, model, sampler, _scheduler(sampler, recipe, job.steps))
     return draws
 
