@@ -13,7 +13,7 @@ ROOT = Path(__file__).parent.parent
 BLOCK = re.compile(r"^```python\n(.*?)^```", re.DOTALL | re.MULTILINE)
 PAGES = [page for page in sorted(ROOT.glob("docs/*.md")) if BLOCK.search(page.read_text("utf-8"))]
 SLOW = {"architecture", "diagnostics", "evidence", "exact", "gibbs", "kernels", "migrating"}
-SLOW |= {"stacks", "storage", "tempering"}
+SLOW |= {"choosing", "stacks", "storage", "tempering"}
 ON_RANKS = ROOT / "docs/distributed.md"
 PAGES.remove(ON_RANKS)
 

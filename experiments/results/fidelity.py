@@ -176,5 +176,12 @@ def _figure(curves: dict[str, list[tuple[float, ...]]], ceiling: Nearness) -> Fi
     for axes, label in (by_passes, "Passes over the data, a chain"), (by_time, "Seconds"):
         axes.axhline(ceiling.variation, color="0.3", linewidth=1)
         axes.set(xlabel=label, ylabel="Total variation from long HMC")
+    budgets = [point[0] for point in curves["HMC"]]
+    for axes in agreement, by_passes:
+        axes.set_xticks(budgets, [f"{passes:g}" for passes in budgets])
+    for axes in by_passes, by_time:
+        axes.set_yticks(ticks := [0.005, 0.01, 0.02, 0.05], map(str, ticks))
+    for axes in figure.axes:
+        axes.minorticks_off()
     figure.legend(loc="outside right center")
     return figure
