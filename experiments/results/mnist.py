@@ -96,8 +96,9 @@ class Study:
 
     def climbed(self, recipe: Recipe, *fields: str) -> Recipe:
         for field in fields:
-            is_ensemble = field == "chains" and recipe.method == "SGD"
-            ladder = _LADDERS[field][is_ensemble:]
+            ladder = _LADDERS[field]
+            if field == "chains" and recipe.method == "SGD":
+                ladder = ladder[1:]  # One member is no ensemble.
             at = ladder.index(getattr(recipe, field))
             for values in ladder[:at][::-1], ladder[at + 1 :]:
                 for value in values:
